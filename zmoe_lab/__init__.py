@@ -1,0 +1,46 @@
+"""See and check the inside of sharded training: ZeRO, mixture of experts and offload."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Each public name and its home. They load on first use, so that a rank never pays for matplotlib.
+_HOMES = {
+    "launch": "ranks",
+    "Ranks": "ranks",
+    "RankError": "ranks",
+    "progress": "ranks",
+    "initialize": "engine",
+    "init_distributed": "engine",
+    "read_config": "engine.config",
+    "ConfigError": "engine.config",
+    "Parts": "engine",
+    "RankMismatchError": "comm",
+    "Lab": "device",
+    "MoE": "moe",
+    "CPUAdam": "optim",
+    "Pruner": "prune",
+    "trace": "tracing",
+    "load_trace": "tracing",
+    "Trace": "tracing",
+    "diagnose": "checks",
+    "compare": "views",
+    "plan": "apps",
+    "playground": "apps",
+}
+_MODULES = ("cases", "course", "events", "models", "views", "zero")
+
+__all__ = [*_HOMES, *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,87 @@
+"""The little that the engine needs from a device. This base class is the plain CPU."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from zmoe_lab.events import Hooks
+
+
+class Marker:
+    """The end of an asynchronous copy. On the CPU it has always been reached."""
+
+    def wait(self) -> None:
+        """Hold later device work back until the copy ends. The host goes on."""
+
+    def synchronize(self) -> None:
+        """Hold the host back until the copy, and every earlier one, ends."""
+
+
+class Accelerator:
+    name = "cpu"
+    backend = "gloo"  # for `init_process_group`; a group made with "gloo" always takes host tensors
+    clock: Literal["measured", "modelled"] = "measured"
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self.hooks = Hooks()  # host waits, transfers, kernels and collectives of this process
+        self.current_label = ""
+
+    def host_empty(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """Host memory that `copy_async` can use without making the host wait."""
+        return torch.empty(numel, dtype=dtype)
+
+    def copy_async(self, target: Tensor, source: Tensor) -> Marker:
+        """Copy between host and device on the copy stream, after the device work enqueued so far.
+
+        Copies run in the order of these calls. The caller may drop either tensor at once.
+        """
+        target.copy_(source)
+        return Marker()
+
+    def synchronize(self) -> None:
+        """Hold the host back until every stream is empty."""
+
+    def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
+        """Run autograd on this thread, so that nodes run in the reverse of their forward order."""
+        with torch.autograd.set_multithreading_enabled(False):
+            loss.backward(retain_graph=retain_graph)
+
+    def now_us(self) -> float:
+        """The host's clock."""
+        return time.perf_counter() * 1e6
+
+    def stream_us(self) -> float:
+        """When the compute work enqueued so far will have run, as far as is known without waiting."""
+        return self.now_us()
+
+    def allocated_bytes(self) -> int | None:
+        """Live device memory, or None where the device keeps no account."""
+        return None
+
+    def take_peak_bytes(self) -> int | None:
+        """The most device memory that was live since the last call."""
+        return None
+
+    @contextmanager
+    def host_work(self, name: str, nbytes: int) -> Iterator[None]:
+        """Work on the host that streams `nbytes` through its memory, for the timeline."""
+        yield
+
+    @contextmanager
+    def label(self, text: str) -> Iterator[None]:
+        """Say what the collectives started inside are for."""
+        previous, self.current_label = self.current_label, text
+        try:
+            yield
+        finally:
+            self.current_label = previous
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """For a tracer's own reads: no events, modelled time, memory charge or strict-mode error."""
+        yield

@@ -1,0 +1,226 @@
+"""What the engine and the device say as they work. They know no listener.
+
+Tensors in an event are live and may be on the device: copy what you keep, and remember that reading
+one makes the host wait.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+Kind = Literal["dense", "expert"]
+Phase = Literal["forward", "backward", "step"]
+
+
+class Event:
+    """The base of every event."""
+
+    __slots__ = ()
+
+
+class Hooks:
+    """A list of listeners. It is false while empty, so a sender can skip building an event."""
+
+    def __init__(self) -> None:
+        self._listeners: tuple[Callable[[Event], object], ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self._listeners)
+
+    def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
+        """Call `callback` with every event from now on. Returns the function that ends this."""
+
+        def listener(event: Event) -> None:  # a wrapper, so that one callback can subscribe twice
+            callback(event)
+
+        def unsubscribe() -> None:
+            self._listeners = tuple(other for other in self._listeners if other is not listener)
+
+        self._listeners += (listener,)
+        return unsubscribe
+
+    def emit(self, event: Event) -> None:
+        for listener in self._listeners:
+            listener(event)
+
+
+# From the engine
+
+
+@dataclass(frozen=True, slots=True)
+class PhaseStarted(Event):
+    phase: Phase  # "step" happens only at the end of an accumulation window
+    step: int  # windows finished so far, skipped ones included
+    micro: int  # the micro-batch within the window
+    loss: Tensor | None = None  # for "backward": the loss as the user gave it
+
+
+@dataclass(frozen=True, slots=True)
+class PhaseEnded(Event):
+    phase: Phase
+    step: int
+    micro: int
+
+
+@dataclass(frozen=True, slots=True)
+class BucketFilled(Event):
+    """One parameter's gradient entered its bucket."""
+
+    bucket: int
+    kind: Kind
+    parameter: str
+    numel: int
+
+
+@dataclass(frozen=True, slots=True)
+class BucketFlushed(Event):
+    """A bucket is leaving. The collective that follows has the label `bucket <number>`."""
+
+    bucket: int
+    kind: Kind
+    reason: str  # "full", "last bucket", "end of backward" or "late gradient"
+    parameters: tuple[str, ...]
+    numel: int
+    capacity: int  # the configured bucket size, in elements
+    nbytes: int
+    op: str  # "all_reduce" or "reduce_scatter"
+    group_ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ParameterGathered(Event):
+    parameter: str
+    numel: int
+    prefetch: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ParameterReleased(Event):
+    parameter: str
+    numel: int
+
+
+@dataclass(frozen=True, slots=True)
+class GradientEdited(Event):
+    """The user replaced a reduced gradient, so it need not match what autograd produced."""
+
+    parameter: str
+
+
+@dataclass(frozen=True, slots=True)
+class WeightsEdited(Event):
+    """Something other than the optimizer set this parameter or its optimizer state."""
+
+    parameter: str
+
+
+@dataclass(frozen=True, slots=True)
+class NormComputed(Event):
+    """The engine has its global norm. The gradients are reduced and not yet clipped."""
+
+    norm: float  # with the loss scale taken out
+    limit: float  # 0 when clipping is off
+    clip_factor: float
+    loss_scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class WeightsUpdated(Event):
+    """The optimizer stepped and the working copies are fresh. The scheduler has not stepped yet."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepSkipped(Event):
+    """The gradient was not finite, so all ranks left the weights alone."""
+
+    loss_scale: float
+    next_loss_scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class Routed(Event):
+    """An MoE layer's gate chose. Not sent again when activation checkpointing repeats the layer."""
+
+    layer: str
+    tokens: int
+    k: int
+    capacity: int | None  # None for dropless routing
+    routed: Tensor  # [experts] choices that named each expert
+    kept: Tensor  # [experts] those that got a slot
+    expert_ranks: tuple[int, ...]  # the rank that serves each expert to this rank
+    token_bytes: int
+    training: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Pruned(Event):
+    """One layer's mask changed."""
+
+    parameter: str
+    numel: int
+    zeros: int  # over the whole parameter, not this rank's shard
+    threshold: float
+
+
+# From the device. Times are microseconds on `Accelerator.now_us`'s clock.
+
+
+@dataclass(frozen=True, slots=True)
+class HostWaited(Event):
+    op: str  # "item", "copy to host", "nonzero", "synchronize", ...
+    stream: str  # what it waited for: "compute", "comm", "copy" or "all"
+    start_us: float
+    duration_us: float
+    site: str  # "path:line" of the nearest frame outside torch and the device package
+    code: str  # that line's text
+
+
+@dataclass(frozen=True, slots=True)
+class Transferred(Event):
+    direction: Literal["to_host", "to_device"]
+    nbytes: int
+    blocking: bool
+    stream: str
+    issue_us: float
+    start_us: float
+    end_us: float
+    site: str
+
+
+@dataclass(frozen=True, slots=True)
+class Worked(Event):
+    """A stretch of work on one lane: a kernel, or the host's own work such as a CPUAdam step."""
+
+    name: str
+    stream: str  # "compute" or "host"
+    issue_us: float
+    start_us: float
+    end_us: float
+
+
+@dataclass(frozen=True, slots=True)
+class CollectiveStarted(Event):
+    """Any `torch.distributed` call in this process, whoever made it. Sent before it can block."""
+
+    id: int  # counts this process's collectives
+    op: str  # "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", ...
+    group: str  # what the group is for; "control" carries host-side bookkeeping only
+    group_ranks: tuple[int, ...]
+    label: str  # from `Accelerator.label`, or ""
+    numel: int  # of the whole tensor: a reduce-scatter's input, an all-gather's output
+    nbytes: int
+    dtype: str
+    device: str
+    issue_us: float
+    site: str
+
+
+@dataclass(frozen=True, slots=True)
+class CollectiveTimed(Event):
+    """When a collective ran. `lab` knows at once; a measured one is reported when it has ended."""
+
+    id: int
+    start_us: float
+    end_us: float

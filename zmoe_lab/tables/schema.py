@@ -1,0 +1,75 @@
+"""The tables of a trace. Their names and columns are public API.
+
+`step` counts optimizer steps from 0 and `micro` the micro-batches within one. Times are microseconds
+since the rank's trace began. A set of ranks is text such as "0,2". What a source did not record is
+NaN, -1 or "".
+"""
+
+INT, FLOAT, TEXT, BOOL = "int64", "float64", "str", "bool"
+
+_WHEN = {"rank": INT, "step": INT}
+_MICRO = {**_WHEN, "micro": INT}
+_SPAN = {"start_us": FLOAT, "end_us": FLOAT}
+
+SCHEMA: dict[str, dict[str, str]] = {
+    # A row per rank and parameter. The rank's optimizer owns flat elements [start, stop).
+    "parameters": {
+        "rank": INT, "parameter": TEXT, "kind": TEXT, "shape": TEXT, "numel": INT, "dtype": TEXT,
+        "trainable": BOOL, "holders": TEXT, "start": INT, "stop": INT,
+    },
+    # A row per rank and optimizer step. `loss` is the mean over the rank's micro-batches.
+    "steps": {**_WHEN, **_SPAN, "loss": FLOAT, "lr": FLOAT, "loss_scale": FLOAT, "skipped": BOOL},
+    # A row per forward pass, backward pass and optimizer step, on the host and on the device.
+    "phases": {**_MICRO, "phase": TEXT, **_SPAN, "device_start_us": FLOAT, "device_end_us": FLOAT},
+    # A row per gradient that entered a bucket; `time_us` is when the device had produced it.
+    "fills": {**_MICRO, "bucket": INT, "kind": TEXT, "parameter": TEXT, "numel": INT, "time_us": FLOAT},
+    # A row per flush, in order. `members` has a parameter name per line; the span is the collective's.
+    "buckets": {
+        **_MICRO, "bucket": INT, "kind": TEXT, "reason": TEXT, "members": TEXT, "numel": INT,
+        "capacity": INT, "bytes": INT, "op": TEXT, "group_ranks": TEXT, "flush_us": FLOAT, **_SPAN,
+    },
+    # A row per collective, in the order of the calls. `numel` is that of the whole tensor.
+    "collectives": {
+        **_MICRO, "phase": TEXT, "op": TEXT, "group": TEXT, "group_ranks": TEXT, "label": TEXT,
+        "numel": INT, "bytes": INT, "dtype": TEXT, "device": TEXT, "issue_us": FLOAT, **_SPAN, "site": TEXT,
+    },
+    # A row per step and parameter, measured over all ranks. `measured` is the factor that best turns
+    # the sum of the holders' unscaled autograd gradients into the reduced gradient, and `residual` the
+    # relative error left after it. `seed` is what backward multiplied the loss by.
+    "scaling": {
+        "step": INT, "parameter": TEXT, "kind": TEXT, "holders": TEXT, "micro_batches": INT, "seed": FLOAT,
+        "loss_scale": FLOAT, "expected": FLOAT, "measured": FLOAT, "ratio": FLOAT, "residual": FLOAT,
+    },
+    # A row per rank and step. `dense_sq` and `expert_sq` are the squared norms of the reduced gradient
+    # that the rank holds, on `device`; `*_copies` ranks hold those same values. `reported` is the
+    # engine's norm, `true` counts each element once, and `clip_factor` is measured.
+    "norms": {
+        **_WHEN, "dense_sq": FLOAT, "expert_sq": FLOAT, "dense_copies": INT, "expert_copies": INT,
+        "device": TEXT, "reported": FLOAT, "true": FLOAT, "limit": FLOAT, "clip_factor": FLOAT,
+    },
+    # A row per host wait. `by_engine` is true where the line is the training engine's own.
+    "syncs": {
+        **_MICRO, "phase": TEXT, "op": TEXT, "stream": TEXT, "start_us": FLOAT, "duration_us": FLOAT,
+        "site": TEXT, "code": TEXT, "by_engine": BOOL,
+    },
+    # A row per copy between host and device.
+    "transfers": {
+        **_MICRO, "phase": TEXT, "direction": TEXT, "bytes": INT, "blocking": BOOL, "stream": TEXT,
+        "issue_us": FLOAT, **_SPAN, "site": TEXT,
+    },
+    # A row per kernel on a compute stream, or per stretch of the host's own work (stream "host").
+    "kernels": {**_WHEN, "name": TEXT, "stream": TEXT, "issue_us": FLOAT, **_SPAN},
+    # A row per MoE call and expert, for the tokens of `rank`. `capacity` is -1 when dropless.
+    "routing": {
+        **_MICRO, "layer": TEXT, "expert": INT, "expert_rank": INT, "tokens": INT, "k": INT,
+        "capacity": INT, "routed": INT, "kept": INT, "dropped": INT, "token_bytes": INT, "training": BOOL,
+    },
+    # Bytes at a moment, for `place` "device" or "host". `activations` is what the device holds beyond
+    # the four other kinds, and `peak` the most that it held since the row before.
+    "memory": {
+        **_MICRO, "phase": TEXT, "moment": TEXT, "time_us": FLOAT, "place": TEXT, "parameters": INT,
+        "gradients": INT, "optimizer": INT, "buffers": INT, "activations": INT, "peak": INT,
+    },
+    # A row each time a layer's mask changes.
+    "pruning": {**_WHEN, "parameter": TEXT, "numel": INT, "zeros": INT, "threshold": FLOAT},
+}  # fmt: skip
