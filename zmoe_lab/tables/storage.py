@@ -1,0 +1,167 @@
+"""Save a trace into a folder and open it again.
+
+A merged trace is one file, `trace-<id>.zip`. Ranks that save for themselves write one part each,
+`trace-<id>-rank<r>-of-<w>.zip`, with the id of their run. A file appears by one rename, and an earlier
+save is removed only once the new one can stand in for it. So ranks need no lock and no collective, and
+a kill or a full disk at any moment leaves a whole trace.
+"""
+
+import hashlib
+import os
+import re
+import secrets
+import time
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from zmoe_lab.tables import archive, limits
+from zmoe_lab.tables.data import RunInfo, TraceData
+from zmoe_lab.tables.joining import join, spell_ranks
+from zmoe_lab.tables.limits import TraceError
+
+__all__ = ["holds_trace", "join", "load", "save"]
+
+_NAME = re.compile(r"trace-(?P<id>[0-9a-f]{16})(?:-rank(?P<rank>[0-9]{1,9})-of-(?P<parts>[0-9]{1,9}))?\.zip")
+_DRAFT = re.compile(r"\.trace-[0-9a-f]{16}\.draft")
+_ABANDONED_AFTER_S = 3600  # a younger draft may belong to a save that is still running
+
+
+@dataclass
+class _Save:
+    """The files that share an id."""
+
+    parts: int
+    files: dict[int, Path] = field(default_factory=dict)  # by rank; a merged trace has the one key 0
+    written_ns: int = 0
+
+    @property
+    def whole(self) -> bool:
+        return len(self.files) >= self.parts
+
+    def replaces(self, other: "_Save") -> bool:
+        return self.whole or (not other.whole and other.files.keys() <= self.files.keys())
+
+
+def save(trace: TraceData, folder: str | os.PathLike[str]) -> None:
+    """Write `trace`, or this rank's part of it, in place of any trace that `folder` held."""
+    folder = Path(folder).expanduser()
+    file = folder / _file_name(trace.info)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = _list_saves(folder)  # listed first, so that two saves at once never remove each other
+        _write_atomically(trace, file)
+    except OSError as error:
+        raise TraceError(
+            f"The trace was not saved in {folder}: {error.strerror or error}. What was there is unchanged."
+        ) from error
+    with suppress(OSError):  # the trace is safe, and the next save tidies up what this one cannot
+        _remove_replaced(file, earlier)
+        _remove_abandoned_drafts(folder)
+
+
+def holds_trace(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is a folder that `save` wrote into, or one of its files."""
+    path = Path(path).expanduser()
+    return bool(_list_saves(path)) if path.is_dir() else path.suffix == ".zip"
+
+
+def load(path: str | os.PathLike[str]) -> TraceData:
+    """The trace in a folder. Given one of its files, the save to which that file belongs."""
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise TraceError(f"{path} does not exist.")
+    if not path.is_dir():
+        path = path.resolve()
+        owners = [one for one in _list_saves(path.parent) if path in one.files.values()]
+        return _read(owners[0] if owners else _Save(parts=1, files={0: path}))  # it may have been renamed
+    saves = _list_saves(path)
+    if not saves:
+        raise TraceError(f"{path} holds no saved trace: no file is named trace-<id>.zip.")
+    newest = saves[0]
+    chosen = next((one for one in saves if one.whole), newest)
+    trace = _read(chosen)
+    if chosen is not newest:
+        note = (
+            f"This is the last whole trace in its folder. A later save was not finished: only rank "
+            f"{spell_ranks(sorted(newest.files))} of {newest.parts} wrote a part. To see that one, "
+            f"open {newest.files[min(newest.files)].name}."
+        )
+        trace.info.notes.append(note)
+        warnings.warn(note, stacklevel=2)
+    return trace
+
+
+def _file_name(info: RunInfo) -> str:
+    run_id = getattr(info, "run_id", "")
+    if run_id and len(info.ranks) == 1 and (info.world_size or 1) > 1:
+        shared_id = hashlib.sha256(run_id.encode()).hexdigest()[:16]
+        return f"trace-{shared_id}-rank{info.ranks[0]}-of-{info.world_size}.zip"
+    return f"trace-{secrets.token_hex(8)}.zip"
+
+
+def _list_saves(folder: Path) -> list[_Save]:
+    """Newest first."""
+    saves: dict[tuple[str, int], _Save] = {}
+    try:
+        entries = list(os.scandir(folder))
+    except OSError as error:
+        raise TraceError(f"{folder} cannot be listed: {error.strerror}.") from error
+    for entry in entries:
+        if name := _NAME.fullmatch(entry.name):
+            with suppress(FileNotFoundError):  # another rank has just removed it
+                written_ns = entry.stat(follow_symlinks=False).st_mtime_ns
+                parts = int(name["parts"] or 1)
+                one = saves.setdefault((name["id"], parts), _Save(parts))
+                one.files[int(name["rank"] or 0)] = folder / entry.name
+                one.written_ns = max(one.written_ns, written_ns)
+    return sorted(saves.values(), key=lambda one: one.written_ns, reverse=True)
+
+
+def _write_atomically(trace: TraceData, file: Path) -> None:
+    draft = file.with_name(f".trace-{secrets.token_hex(8)}.draft")
+    try:
+        with draft.open("xb") as stream:
+            archive.write(trace, stream)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+    # The new name must reach the disk before an old file goes. Not every system can open a folder.
+    with suppress(OSError):
+        descriptor = os.open(file.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove_replaced(file: Path, earlier: list[_Save]) -> None:
+    """Whichever rank writes the last part sees the save whole, and removes the ones before it."""
+    for mine in _list_saves(file.parent):
+        if file in mine.files.values():
+            own = set(mine.files.values())
+            for other in earlier:
+                if own.isdisjoint(other.files.values()) and mine.replaces(other):
+                    for stale in other.files.values():
+                        stale.unlink(missing_ok=True)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    for file in folder.iterdir():
+        if _DRAFT.fullmatch(file.name) and time.time() - file.lstat().st_mtime > _ABANDONED_AFTER_S:
+            file.unlink(missing_ok=True)
+
+
+def _read(one: _Save) -> TraceData:
+    reader = archive.Reader()
+    parts = []
+    for rank, file in sorted(one.files.items()):
+        limits.check_file(file, file.parent)
+        part = reader.read(file)
+        if one.parts > 1 and _file_name(part.info) != file.name:
+            raise TraceError(f"{file} does not hold rank {rank} of the run that its name says.")
+        parts.append(part)
+    return join(parts)
