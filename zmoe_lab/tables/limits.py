@@ -7,6 +7,7 @@ from pathlib import Path
 MAX_FILE_BYTES = 4 * 2**30  # one file, as it lies on disk
 MAX_UNPACKED_BYTES = 4 * 2**30  # one profile's text, or all the tables of a saved trace
 MAX_VALUE_BYTES = 16 * 2**20  # a manifest, or one event of a profile
+MAX_PACKING_RATIO = 200  # of a gzipped profile past 64 MiB; real ones shrink 10 to 30 times
 MAX_NESTING = 64
 MAX_RANKS = 2**17
 

@@ -1,0 +1,171 @@
+"""Parse a profiler file one event at a time, so that its whole text is never in memory."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from zmoe_lab.tables import TraceError, limits
+
+_CHUNK = 2**20
+_LOOKAHEAD = 32  # a number or a word this near the end of the buffer may go on in the next chunk
+_SPACE = re.compile(r"[ \t\r\n]*")
+_HEADER_KEYS = ("distributedInfo", "deviceProperties")
+
+
+class ForeignFileError(TraceError):
+    """The file is something other than a profile."""
+
+
+def foreign(file: Path | str, why: str) -> ForeignFileError:
+    return ForeignFileError(f"{file} is not a PyTorch profiler trace: {why}.")
+
+
+def read_events(file: Path, header: dict[str, Any]) -> Iterator[Any]:
+    """The events of `file`. By the time they end, `header` holds the top-level keys that matter."""
+    try:
+        with file.open("rb") as raw:
+            packed = raw.read(2) == b"\x1f\x8b"
+        if packed:
+            _check_gzip(file)
+        with (gzip.open if packed else open)(file, "rt", encoding="utf-8-sig", errors="replace") as text:
+            yield from _Parser(text, file).events(header)
+    except EOFError as error:
+        raise _truncated(file, "gzip stream") from error
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise TraceError(f"{file} is a damaged gzip file: {error}.") from error
+    except OSError as error:
+        raise TraceError(f"{file} cannot be opened: {error.strerror}.") from error
+
+
+def _check_gzip(file: Path) -> None:
+    """Unpack once and keep nothing. That is far quicker than parsing, so a bomb is refused early."""
+    size = 0
+    with file.open("rb") as raw, gzip.open(raw) as stream:
+        while chunk := stream.read(_CHUNK):
+            size += len(chunk)
+            limits.check_size(size, limits.MAX_UNPACKED_BYTES, f"{file} unpacks to")
+            if size > max(64 * _CHUNK, limits.MAX_PACKING_RATIO * raw.tell()):
+                raise TraceError(
+                    f"{file} unpacks to more than the limit of {limits.MAX_PACKING_RATIO} times its size."
+                )
+
+
+def _truncated(file: Path, what: str) -> TraceError:
+    return TraceError(
+        f"{file} is truncated: its {what} stops midway. "
+        "The job was killed while the profiler wrote it, the disk was full, or a copy was cut short."
+    )
+
+
+class _Parser:
+    """Walks the two outer levels of the JSON itself, and leaves each value to `json`."""
+
+    def __init__(self, text: TextIO, file: Path) -> None:
+        self._text, self._file = text, file
+        self._decoder = json.JSONDecoder(strict=False)  # names may hold raw control characters
+        self._buffer, self._at = "", 0
+        self._lines_before = 0
+
+    def events(self, header: dict[str, Any]) -> Iterator[Any]:
+        first = self._peek()
+        if first == "":
+            raise TraceError(f"{self._file} is empty.")
+        if first == "[":  # early profilers wrote the bare list
+            yield from self._list()
+        elif first == "{":
+            yield from self._object(header)
+        else:
+            start = self._buffer[self._at : self._at + 12]
+            raise foreign(self._file, f"it is not JSON, and starts with {start!r}")
+        if self._peek():
+            raise self._damaged("more text after the end", self._at)
+
+    def _object(self, header: dict[str, Any]) -> Iterator[Any]:
+        found = False
+        for _ in self._items("}"):
+            key = self._value()
+            self._take(":")
+            if key == "traceEvents" and self._peek() == "[":
+                found = True
+                yield from self._list()
+            elif key in _HEADER_KEYS:
+                header[key] = self._value()
+            else:
+                self._value()
+        if not found:
+            raise foreign(self._file, 'it is JSON with no "traceEvents" list')
+
+    def _list(self) -> Iterator[Any]:
+        for _ in self._items("]"):
+            yield self._value()
+
+    def _items(self, closer: str) -> Iterator[None]:
+        """Stops at the start of each item of the list or object that opens here."""
+        self._at += 1
+        if self._peek() == closer:
+            self._at += 1
+            return
+        yield
+        while self._take("," + closer) == ",":
+            yield
+
+    def _take(self, allowed: str) -> str:
+        sign = self._peek()
+        if sign == "":
+            raise _truncated(self._file, "JSON")
+        if sign not in allowed:
+            raise self._damaged(f"expecting {' or '.join(map(repr, allowed))}", self._at)
+        self._at += 1
+        return sign
+
+    def _peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        while True:
+            space = _SPACE.match(self._buffer, self._at)
+            assert space
+            if space.end() < len(self._buffer) or not self._read_more():
+                self._at += len(space[0])
+                return self._buffer[self._at : self._at + 1]
+
+    def _value(self) -> Any:
+        self._peek()
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                if error.pos + _LOOKAHEAD < len(self._buffer) and not error.msg.startswith("Unterminated"):
+                    raise self._damaged(error.msg.lower(), error.pos) from None
+                if not self._read_more():
+                    raise self._failure_at_end(error) from None
+            except RecursionError:
+                raise limits.too_deep(self._file) from None
+            except ValueError as error:  # a number with thousands of digits
+                raise self._damaged("a number is too long", self._at) from error
+            else:
+                if end + _LOOKAHEAD < len(self._buffer) or not self._read_more():
+                    limits.check_nesting(self._buffer[self._at : end], self._file)
+                    self._at = end
+                    return value
+
+    def _failure_at_end(self, error: json.JSONDecodeError) -> TraceError:
+        # A cut leaves an open string, or at most a piece of one number or word.
+        if error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+\\-]*", self._buffer[error.pos :]):
+            return _truncated(self._file, "JSON")
+        return self._damaged(error.msg.lower(), error.pos)
+
+    def _read_more(self) -> bool:
+        unread = len(self._buffer) - self._at
+        chunk = self._text.read(max(_CHUNK, unread))
+        if chunk:
+            limits.check_size(unread + 1, limits.MAX_VALUE_BYTES, f"A single entry of {self._file} is")
+            self._lines_before += self._buffer.count("\n", 0, self._at)
+            self._buffer, self._at = self._buffer[self._at :] + chunk, 0
+        return bool(chunk)
+
+    def _damaged(self, why: str, position: int) -> TraceError:
+        line = self._lines_before + self._buffer.count("\n", 0, position) + 1
+        return TraceError(f"{self._file} is damaged, or not JSON: {why} on line {line:,}.")
