@@ -1,0 +1,7 @@
+"""Start, talk to and stop rank processes."""
+
+from zmoe_lab.ranks.output import progress
+from zmoe_lab.ranks.pool import Ranks, launch
+from zmoe_lab.ranks.results import RankError, Run
+
+__all__ = ["RankError", "Ranks", "Run", "launch", "progress"]

@@ -1,0 +1,51 @@
+"""Run a notebook cell on a rank."""
+
+import ast
+import itertools
+import linecache
+import sys
+from typing import Any
+
+_numbers = itertools.count(1)
+
+
+def shell() -> Any:
+    """The running IPython, or None."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def remember(source: str) -> str:
+    """Check the syntax, and give the source a file name under which tracebacks find its lines."""
+    name = f"<ranks cell {next(_numbers)}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    compile(source, name, "exec")
+    return name
+
+
+# These run on a rank, where `__main__` is an empty module that holds the cells' variables.
+
+
+def run_cell(source: str, name: str) -> None:
+    """As in a notebook, a final expression is shown unless it is None or ends in a semicolon."""
+    variables = vars(sys.modules["__main__"])
+    tree = ast.parse(source, name)
+    last = tree.body[-1] if tree.body else None
+    if not isinstance(last, ast.Expr) or source.rstrip().endswith(";"):
+        exec(compile(tree, name, "exec"), variables)
+        return
+    tree.body.pop()
+    exec(compile(tree, name, "exec"), variables)
+    value = eval(compile(ast.Expression(last.value), name, "eval"), variables)
+    if value is not None:
+        print(repr(value))
+
+
+def get_variable(name: str) -> object:
+    variables = vars(sys.modules["__main__"])
+    if name not in variables:
+        raise NameError(f"no cell has set {name!r} on this rank")
+    return variables[name]
+
+
+def set_variable(name: str, value: object) -> None:
+    setattr(sys.modules["__main__"], name, value)

@@ -1,0 +1,220 @@
+"""Say which rank began the trouble, and how."""
+
+import linecache
+import os
+import pickle
+import re
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+from zmoe_lab.ranks import cells
+from zmoe_lab.ranks.journal import Entry
+from zmoe_lab.ranks.messages import Frame, Raised
+from zmoe_lab.ranks.results import RankError
+from zmoe_lab.ranks.state import RankState
+
+SHOWN = 4  # collectives per rank
+# What gloo, NCCL and the store raise on a rank whose only fault is that a peer died or never came.
+_ECHO = re.compile(
+    r"Connection (closed by peer|reset by peer|was likely closed)|Broken pipe.*gloo|gloo.*Broken pipe|"
+    r"Timed out waiting \d+ms|pair closure|wait timeout after|remote process exited",
+    re.DOTALL,
+)
+_UNEVEN = ("all_to_all", "scatter", "gather")  # ranks may rightly pass different sizes to these
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+
+Turn = dict[int, Entry | None]  # what each member did at one turn of a group; None if it has not come
+
+
+def explain(states: list[RankState]) -> RankError:
+    raised = [(s.outcome, s) for s in states if isinstance(s.outcome, Raised) and not lost_its_peers(s)]
+    dead = [state for state in states if state.died]
+    if raised:
+        return _exception(*min(raised, key=lambda pair: pair[0].time), states)
+    aborted = [state for state in dead if "gloo::" in state.last_words]
+    if others := [state for state in dead if state not in aborted]:
+        return _death(others[0])
+    if aborted:
+        headline = (
+            f"gloo aborted rank {aborted[0].rank}, as it does when ranks pass tensors of different sizes."
+        )
+        return _disagreement(headline, aborted[0].rank, states)
+    if echoes := [(s.outcome, s) for s in states if isinstance(s.outcome, Raised)]:
+        outcome, state = min(echoes, key=lambda pair: pair[0].time)
+        headline = f"A collective failed on rank {state.rank}: {outcome.text}"
+        return _disagreement(headline, state.rank, states, outcome.traceback)
+    longest = max(states, key=lambda state: state.waited)
+    headline = f"The ranks hang: rank {longest.rank} has waited {longest.waited:.0f} s in a collective."
+    return _disagreement(headline, longest.rank, states)
+
+
+def lost_its_peers(state: RankState) -> bool:
+    outcome = state.outcome
+    from_torch = isinstance(outcome, Raised) and outcome.kind.startswith(("RuntimeError", "Dist"))
+    return from_torch and isinstance(outcome, Raised) and bool(_ECHO.search(outcome.text))
+
+
+def in_step(states: list[RankState]) -> bool:
+    """Whether all members of each group have started the same number of its collectives."""
+    return not any(None in turn.values() for turn in _turns(states))
+
+
+def _exception(outcome: Raised, state: RankState, states: list[RankState]) -> RankError:
+    alike = [
+        s.rank
+        for s in states
+        if isinstance(s.outcome, Raised) and (s.outcome.kind, s.outcome.text) == (outcome.kind, outcome.text)
+    ]
+    rank = min(alike)  # which of them was quickest is chance
+    also = f" (as did {_name(r for r in alike if r != rank)})" if len(alike) > 1 else ""
+    first = states[rank].outcome
+    assert isinstance(first, Raised)
+    exception = None
+    with suppress(Exception):  # its class may be unknown here, or want other arguments
+        exception = pickle.loads(first.exception or b"")
+    remote = _with_cell_names(first.traceback)
+    message = f"rank {rank}{also} raised {first.kind}: {first.text}\n\nOn rank {rank}:\n{remote}"
+    return RankError(message.rstrip(), rank, remote, exception)
+
+
+def _death(state: RankState) -> RankError:
+    lines = [f"rank {state.rank} {_how_it_ended(state)}."]
+    if state.process.exit_code == -signal.SIGKILL:
+        lines.append(
+            "Unless someone killed it, the system ran out of memory. "
+            "Use fewer ranks, a smaller model or batch, or a higher ZeRO stage."
+        )
+    if state.latest and state.latest.stack:
+        lines.append(f"It was last seen at {_where(state.latest.stack)}")
+    if state.last_words.strip():
+        lines += ["Its last words:", *(f"    {line}" for line in state.last_words.strip().splitlines()[-8:])]
+    return RankError("\n".join(lines), state.rank)
+
+
+def _how_it_ended(state: RankState) -> str:
+    code = state.process.exit_code
+    if code is None:
+        return "ended because the process that forked it was killed"
+    if code >= 0:
+        return f"exited with code {code}"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"was killed by signal {-code}"
+
+
+def _disagreement(headline: str, rank: int, states: list[RankState], remote: str = "") -> RankError:
+    turns = _turns(states)
+    # A wrong call explains the absences that follow it, and a rank that waits elsewhere is only a victim.
+    verdicts = [verdict for turn in turns if (verdict := _odd_call(turn))]
+    absences = [verdict for turn in turns if (verdict := _absence(turn))]
+    verdicts += sorted(absences, key=lambda verdict: states[verdict[0]].waited > 0)
+    lines = [headline]
+    if verdicts:
+        rank = verdicts[0][0]
+        lines.append(verdicts[0][1])
+    lines.append("All members of a group must call the same collectives, in the same order.")
+    if any(s.running and not s.waited for s in states) and any(s.waited for s in states):
+        lines.append("If a rank is only slow, pass a larger `timeout=`.")
+    for state in states:
+        lines += ["", f"rank {state.rank} {_doing(state)}"]
+        entries = state.process.journal.entries()[-SHOWN:]
+        lines += [f"    {_call(e)}, {_group(e)}\n        {_site(e.site)}" for e in entries]
+        if not entries:
+            lines.append("    no collective so far")
+    return RankError("\n".join(lines), rank, remote)
+
+
+def _turns(states: list[RankState]) -> list[Turn]:
+    """Line the ranks' journals up. A member is left out where its journal no longer reaches."""
+    journals = [state.process.journal for state in states]
+    table: dict[tuple[str, tuple[int, ...], int], Turn] = defaultdict(dict)
+    latest: dict[tuple[int, str, tuple[int, ...]], int] = {}
+    complete = set()
+    for rank, journal in enumerate(journals):
+        entries = journal.entries()
+        if len(entries) == journal.count:
+            complete.add(rank)
+        for entry in entries:
+            if not entry.is_pairwise:
+                table[entry.group, entry.members, entry.turn][rank] = entry
+                latest[rank, entry.group, entry.members] = entry.turn
+    for (group, members, number), turn in table.items():
+        for rank in members:
+            if latest.get((rank, group, members), 0 if rank in complete else number) < number:
+                turn[rank] = None
+    return [table[key] for key in sorted(table, key=lambda key: key[2])]
+
+
+def _odd_call(turn: Turn) -> tuple[int, str] | None:
+    entries = {rank: entry for rank, entry in turn.items() if entry}
+    shapes = {r: (e.op, e.dtype, 0 if e.op in _UNEVEN else e.numel) for r, e in entries.items()}
+    usual = Counter(shapes.values()).most_common(1)[0][0]
+    odd = [rank for rank in shapes if shapes[rank] != usual]
+    if not odd:
+        return None
+    others = [rank for rank in shapes if shapes[rank] == usual]
+    mine, theirs = entries[odd[0]], entries[others[0]]
+    return odd[
+        0
+    ], f"At {_group(mine)}, rank {odd[0]} called {_call(mine)} and {_name(others)} {_call(theirs)}."
+
+
+def _absence(turn: Turn) -> tuple[int, str] | None:
+    absent = sorted(rank for rank, entry in turn.items() if entry is None)
+    if not absent:
+        return None
+    entry = next(entry for entry in turn.values() if entry)
+    return absent[0], f"{_name(absent).capitalize()} never joined {_call(entry)}, {_group(entry)}."
+
+
+def _doing(state: RankState) -> str:
+    if state.died:
+        return _how_it_ended(state)
+    if isinstance(state.outcome, Raised):
+        return f"raised {state.outcome.kind}"
+    if state.outcome is not None:
+        return "has returned"
+    where = f" at {_where(state.latest.stack)}" if state.latest and state.latest.stack else ""
+    return f"is waiting{where}" if state.waited else f"is busy{where}"
+
+
+def _where(stack: tuple[Frame, ...]) -> str:
+    """The innermost line that the user wrote."""
+    libraries = (_PACKAGE, os.path.dirname(os.__file__))
+    own = [frame for frame in stack if not frame[0].startswith(libraries) and "site-packages" not in frame[0]]
+    file, line, _ = (own or stack)[-1]
+    return _site(f"{file}:{line}")
+
+
+def _site(site: str) -> str:
+    file, _, line = site.rpartition(":")
+    code = linecache.getline(file, int(line)).strip() if line.isdigit() else ""
+    return f"{_cell_name(file)}:{line}  {code}".rstrip()
+
+
+def _call(entry: Entry) -> str:
+    size = f" of {entry.numel} × {entry.dtype.removeprefix('torch.')}" if entry.op != "barrier" else ""
+    return f"{entry.op}{size}" + (f" ({entry.label})" if entry.label else "")
+
+
+def _group(entry: Entry) -> str:
+    where = f"group {entry.group!r} {list(entry.members)}"
+    return f"in {where}" if entry.is_pairwise else f"call {entry.turn} of {where}"
+
+
+def _name(ranks: Iterable[int]) -> str:
+    numbers = [str(rank) for rank in ranks]
+    return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}"
+
+
+def _cell_name(file: str) -> str:
+    """`In[3]` in place of the made-up file name that IPython gives a cell."""
+    shell = cells.shell()
+    named = shell.compile.format_code_name(file) if shell else None
+    return str(named[1]) if named else file
+
+
+def _with_cell_names(traceback: str) -> str:
+    return re.sub(r'(?<=File ")[^"]+', lambda match: _cell_name(match[0]), traceback)

@@ -1,0 +1,159 @@
+"""A process that has imported torch once, and forks a rank in milliseconds.
+
+The one in `multiprocessing` does not fit a notebook: it leaves a folder behind when the kernel is killed,
+runs the user's script again in every child, and is shared with whatever else the user starts.
+"""
+
+import gc
+import json
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import NoReturn
+
+# What a first training step imports. `torch.optim` pulls in `torch._dynamo`, which takes seconds.
+PRELOAD = (
+    "torch",
+    "torch._dynamo",
+    "tqdm.auto",
+    "zmoe_lab.ranks.worker",
+    "zmoe_lab.engine",
+    "zmoe_lab.models",
+    "zmoe_lab.tracing",
+)
+NUMBER = struct.Struct("q")  # a rank's pid, and later its exit code, on its status socket
+_BOOT = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as s; s.serve()"
+
+_lock = threading.Lock()
+_server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+
+def warm_up() -> socket.socket:
+    """Start this process's server unless it runs. It loads in the background."""
+    global _server
+    if not hasattr(os, "fork"):
+        raise OSError("Local ranks need fork(), which Windows lacks. Run zmoe_lab inside WSL 2.")
+    with _lock:
+        if _server is not None and _server[0].poll() is not None:
+            _server[1].close()
+            _server = None
+        if _server is None:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-c", _BOOT, json.dumps(import_path()), str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    env={**os.environ, "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES"},  # for macOS
+                    start_new_session=True,  # Ctrl-C reaches the parent alone, which decides what to do
+                )
+            _server = process, ours
+        return _server[1]
+
+
+def request_fork(status: socket.socket, files: Sequence[int]) -> None:
+    """Ask for a rank that owns `files`. Its pid, and in the end its exit code, arrive on `status`."""
+    socket.send_fds(warm_up(), [b"f"], [status.fileno(), *files])
+
+
+def import_path() -> list[str]:
+    return [str(entry) for entry in sys.path]
+
+
+def kill_group(pid: int) -> None:
+    """End a rank and whatever it started, such as data loader workers."""
+    with suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a zombie
+        os.killpg(pid, signal.SIGKILL)
+
+
+def serve() -> NoReturn:
+    """Fork on request until the parent is gone, and then leave no rank behind."""
+    parent = os.getppid()
+    requests = socket.socket(fileno=int(sys.argv[2]))
+    for name in PRELOAD:
+        with suppress(Exception):  # the rank that needs it will raise, where the user can see it
+            import_module(name)
+    gc.freeze()  # or a rank's first collection would copy every page that holds an object
+
+    wake_read, wake_write = socket.socketpair()
+    wake_write.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake_write.fileno())
+    children: dict[int, socket.socket] = {}
+    try:
+        # The pid matters too: a fork of the parent keeps the socket open after the parent has died.
+        while os.getppid() == parent:
+            ready, _, _ = select.select([requests, wake_read], [], [], 1.0)
+            if wake_read in ready:
+                wake_read.recv(4096)
+                _report_exits(children)
+            if requests in ready:
+                request, files, _, _ = socket.recv_fds(requests, 1, 8)
+                if not request:
+                    break
+                status = socket.socket(fileno=files[0])
+                pid = _fork(files[1:], [requests, wake_read, wake_write, status, *children.values()])
+                children[pid] = status
+                if not _tell(status, pid):  # the parent was interrupted while it waited
+                    kill_group(pid)
+    except BaseException:
+        traceback.print_exc()
+    for pid in children:
+        kill_group(pid)
+        os.waitpid(pid, 0)
+    os._exit(0)
+
+
+def _fork(files: list[int], inherited: list[socket.socket]) -> int:
+    with warnings.catch_warnings(action="ignore"):  # of idle library threads, which hold no lock
+        pid = os.fork()
+    if pid:
+        with suppress(OSError):
+            os.setpgid(pid, pid)  # both sides do it, so that it holds before either goes on
+        for file in files:
+            os.close(file)
+        return pid
+    try:
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for other in inherited:
+            other.close()
+        channel, stdout, stderr, *rest = files
+        for file, number in ((stdout, 1), (stderr, 2)):
+            os.dup2(file, number)
+            os.close(file)
+        import_module("zmoe_lab.ranks.worker").main(channel, *rest)
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _report_exits(children: dict[int, socket.socket]) -> None:
+    for pid in list(children):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            kill_group(pid)
+            with children.pop(pid) as parent:
+                _tell(parent, os.waitstatus_to_exitcode(status))
+
+
+def _tell(status: socket.socket, number: int) -> bool:
+    try:
+        status.sendall(NUMBER.pack(number))
+    except OSError:
+        return False
+    return True

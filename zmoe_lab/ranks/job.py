@@ -1,0 +1,166 @@
+"""Watch over one call on all ranks, until each has answered or something has gone wrong."""
+
+import pickle
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import wait
+from typing import Any
+
+from zmoe_lab.ranks import failures
+from zmoe_lab.ranks.messages import Pulse, Raised, Returned, Traced
+from zmoe_lab.ranks.output import Console
+from zmoe_lab.ranks.process import RankProcess
+from zmoe_lab.ranks.results import RankError, Recording
+from zmoe_lab.ranks.state import RankState
+
+DEADLOCK_SECONDS = 5.0  # when no rank at all can move, there is no point in waiting for the timeout
+SETTLE_SECONDS = 1.5  # after a failure, for the others to finish, or to get to where they block
+
+
+class Job:
+    def __init__(
+        self,
+        processes: list[RankProcess],
+        timeout: float | None,
+        recording: Recording,
+        on_tick: Callable[[], None] | None = None,
+    ) -> None:
+        self.states = [RankState(process) for process in processes]
+        self.timeout = timeout
+        self.recording = recording
+        self.on_tick = on_tick
+        self.console = Console(len(processes))
+        self.interrupted = False
+
+    def results(self, keep_ranks: bool) -> list[Any]:
+        """Each rank's value. With `keep_ranks`, a failure or interrupt tries to leave the ranks usable."""
+        with self._deferred_interrupt():
+            try:
+                self._pump_until(lambda: self.interrupted or self._all_stopped() or self._in_trouble())
+                error = KeyboardInterrupt() if self.interrupted else self._find_error()
+                if error is not None and keep_ranks:
+                    self._call_back()
+            finally:
+                for state in self.states:
+                    self._read_output(state)
+                self.console.finish()
+        if error is not None:
+            raise error
+        return [pickle.loads(s.outcome.payload) for s in self.states if isinstance(s.outcome, Returned)]
+
+    @property
+    def ranks_are_usable(self) -> bool:
+        """Every rank is idle, and none has left a collective half done."""
+        if any(state.outcome is None or state.process.ended for state in self.states):
+            return False
+        return not any(map(failures.lost_its_peers, self.states)) and failures.in_step(self.states)
+
+    def _all_stopped(self) -> bool:
+        return not any(state.running for state in self.states)
+
+    def _failed(self) -> bool:
+        return any(state.died or isinstance(state.outcome, Raised) for state in self.states)
+
+    def _in_trouble(self) -> bool:
+        running = [state for state in self.states if state.running]
+        if self.timeout is None:
+            return self._failed()
+        return (
+            self._failed()
+            or any(state.waited >= self.timeout for state in running)
+            or all(state.asleep and state.waited >= DEADLOCK_SECONDS for state in running)
+        )
+
+    def _settled(self) -> bool:
+        return all(state.waited > 0 for state in self.states if state.running)
+
+    def _find_error(self) -> RankError | None:
+        if self._failed():
+            self._pump_until(self._settled, SETTLE_SECONDS)
+        elif self._all_stopped():
+            return None
+        error = failures.explain(self.states)
+        error._recording = self.recording
+        return error
+
+    def _call_back(self) -> None:
+        """Interrupt the ranks that still run, if possible all before the same collective."""
+        if self._all_stopped() or any(state.died for state in self.states):
+            return
+        journals = [state.process.journal for state in self.states]
+        if all(state.running for state in self.states) and any(journal.count for journal in journals):
+            meeting_point = max(journal.count for journal in journals) + 2
+            for journal in journals:
+                journal.stop_after(meeting_point)
+            self._pump_until(self._all_stopped, SETTLE_SECONDS)
+            for journal in journals:
+                journal.stop_after(0)
+        for state in self.states:
+            if state.running:
+                state.process.interrupt()
+        self._pump_until(lambda: all(s.waited > 0.5 for s in self.states if s.running), SETTLE_SECONDS)
+
+    def _pump_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
+        deadline = time.monotonic() + seconds
+        while not done() and time.monotonic() < deadline:
+            sources: dict[Any, RankState] = {}
+            for state in self.states:
+                process = state.process
+                sources.update({pipe: state for pipe in process.outputs if not pipe.ended})
+                if not state.hung_up:
+                    sources[process.channel] = state
+                if not process.ended:
+                    sources[process.status] = state
+            for rank in sorted({sources[source].rank for source in wait(list(sources), 0.1)}):
+                self._read(self.states[rank])
+            self.console.refresh()
+            if self.on_tick:
+                self.on_tick()
+
+    def _read(self, state: RankState) -> None:
+        state.process.has_ended()  # first, so that all it said before it died is read below
+        self._read_output(state)
+        while not state.hung_up and state.process.channel.poll():
+            try:
+                message = state.process.channel.recv()
+            except (EOFError, OSError):
+                state.hung_up = True
+                return
+            if isinstance(message, Pulse):
+                state.note(message)
+            elif isinstance(message, Traced):
+                self.recording.add(message.chunk)
+            else:
+                state.outcome = message
+            if not state.process.ended:
+                return  # a talkative rank must not starve the others
+
+    def _read_output(self, state: RankState) -> None:
+        for pipe in state.process.outputs:
+            if text := pipe.read():
+                self.console.write(state.rank, pipe.name, text)
+                if pipe.name == "stderr":
+                    state.last_words = (state.last_words + text)[-2000:]
+
+    @contextmanager
+    def _deferred_interrupt(self) -> Iterator[None]:
+        """Take Ctrl-C between messages: in the middle of one, it would cost the ranks' variables."""
+        in_main = threading.current_thread() is threading.main_thread()
+        previous = signal.getsignal(signal.SIGINT)
+        if not in_main or not callable(previous):
+            yield
+            return
+
+        def note_interrupt(*_: object) -> None:
+            if self.interrupted:  # the user insists
+                raise KeyboardInterrupt
+            self.interrupted = True
+
+        signal.signal(signal.SIGINT, note_interrupt)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)

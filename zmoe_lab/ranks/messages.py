@@ -1,0 +1,87 @@
+"""What the parent and a rank say to each other."""
+
+import linecache
+import os
+import sys
+from dataclasses import dataclass, field
+
+from zmoe_lab.ranks.forkserver import import_path
+
+Frame = tuple[str, int, str]  # file, line, function
+
+
+def _cell_sources() -> dict[str, list[str]]:
+    """Source that exists only in this process's memory, as a notebook's cells do."""
+    entries = list(linecache.cache.items())
+    return {name: entry[2] for name, entry in entries if len(entry) == 4 and entry[1] is None}
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The parent's as they are now. The fork server's date from the first launch."""
+
+    cwd: str = field(default_factory=os.getcwd)
+    path: list[str] = field(default_factory=import_path)
+    argv: list[str] = field(default_factory=lambda: list(sys.argv))
+    sources: dict[str, list[str]] = field(default_factory=_cell_sources)
+
+    def adopt(self) -> None:
+        os.chdir(self.cwd)
+        sys.path[:] = self.path
+        sys.argv[:] = self.argv
+        for name, lines in self.sources.items():
+            linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+
+
+# To a rank
+
+
+@dataclass(frozen=True)
+class Join:
+    """Become a rank. The environment says which, as under torchrun."""
+
+    environment: dict[str, str]
+    device: bytes
+    threads: int
+    timeout: float | None
+    surroundings: Surroundings
+
+
+@dataclass(frozen=True)
+class Call:
+    payload: bytes  # the function and its arguments
+    surroundings: Surroundings
+    ends_trace: bool  # false for a cell, whose recording may go on in the next
+
+
+# From a rank
+
+
+@dataclass(frozen=True)
+class Returned:
+    payload: bytes
+
+
+@dataclass(frozen=True)
+class Raised:
+    kind: str  # the exception's class
+    text: str
+    traceback: str
+    time: float  # on the monotonic clock, which the processes of a machine share
+    exception: bytes | None  # None if it cannot be pickled
+
+
+@dataclass(frozen=True)
+class Traced:
+    chunk: object
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """Where a busy rank is, a few times a second."""
+
+    stack: tuple[Frame, ...]
+    waiting: bool  # for other ranks
+    collectives: int
+    time: float
+    cpu_time: float

@@ -1,0 +1,80 @@
+"""Show what the ranks print, in the cell or terminal that started them."""
+
+import os
+import re
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+BATCH_SECONDS = 0.25  # lines wait this long, so that those of one moment come out in rank order
+_CURSOR_UP = re.compile(r"\x1b\[A")  # nested tqdm bars send it, and it would overwrite another rank's line
+
+
+def progress(iterable: Iterable[T], description: str | None = None, **options: Any) -> "tqdm[T]":
+    """A tqdm bar over `iterable`. Among ranks, only rank 0 draws it. `options` are tqdm's."""
+    defaults = {"file": sys.stdout, "ncols": 80, "disable": os.environ.get("RANK", "0") != "0"}
+    return tqdm(iterable, description, **{**defaults, **options})
+
+
+class Console:
+    """Whole lines, each marked with its rank, above at most one line that is being redrawn."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._unfinished: dict[tuple[int, str], str] = defaultdict(str)
+        self._lines: list[tuple[int, str, str]] = []
+        self._bar = "stdout", ""  # its stream and text, as shown now
+        self._shown_at = time.monotonic()
+
+    def write(self, rank: int, stream: str, text: str) -> None:
+        *lines, rest = (self._unfinished[rank, stream] + _CURSOR_UP.sub("", text)).split("\n")
+        self._lines += [(rank, stream, _last_drawn(line)) for line in lines]
+        if "\r" in rest:
+            rest = "\r" + _last_drawn(rest) + "\r" * rest.endswith("\r")
+        self._unfinished[rank, stream] = rest
+
+    def refresh(self) -> None:
+        if time.monotonic() - self._shown_at >= BATCH_SECONDS:
+            self._show()
+
+    def finish(self) -> None:
+        self._lines += [(*key, _last_drawn(text)) for key, text in self._unfinished.items() if text.strip()]
+        self._unfinished.clear()
+        self._show()
+
+    def _show(self) -> None:
+        self._shown_at = time.monotonic()
+        bars = [
+            (stream, self._mark(rank) + _last_drawn(text))
+            for (rank, stream), text in sorted(self._unfinished.items())
+            if text.strip()
+        ]
+        bar = bars[0] if bars else ("stdout", "")
+        if not self._lines and bar == self._bar:
+            return
+        if self._bar[1]:
+            _print(self._bar[0], "\r" + " " * len(self._bar[1]) + "\r")
+        for rank, stream, line in sorted(self._lines, key=lambda line: line[0]):
+            _print(stream, f"{self._mark(rank)}{line}\n")
+        _print(*bar)
+        self._lines, self._bar = [], bar
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+    def _mark(self, rank: int) -> str:
+        return f"[rank {rank}] " if self._size > 1 else ""
+
+
+def _last_drawn(line: str) -> str:
+    """What is left of a line in which each carriage return starts again."""
+    return line.rstrip("\r").rpartition("\r")[2]
+
+
+def _print(stream: str, text: str) -> None:
+    getattr(sys, stream).write(text)  # looked up now: Jupyter and pytest swap the streams

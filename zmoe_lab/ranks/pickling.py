@@ -1,0 +1,73 @@
+"""Send functions and values between processes that need not have the same device."""
+
+import inspect
+import io
+import marshal
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cloudpickle
+
+
+class _HostPickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file name
+        torch = sys.modules.get("torch")  # without torch there are no tensors, and no need to import it
+        if torch is not None:
+            # A Parameter pickles its data as a plain tensor, so it comes through here too.
+            if type(value) is torch.Tensor and value.device.type not in ("cpu", "meta"):
+                host = value.detach().cpu().requires_grad_(value.requires_grad)
+                return host.__reduce_ex__(self.proto)
+            if isinstance(value, torch.device) and value.type == "lab":
+                return str, (str(value),)  # torch refuses the name until the device is registered
+        return super().reducer_override(value)
+
+
+def dumps(value: object) -> bytes:
+    """Pickle `value`, with notebook code by value and every tensor on the host."""
+    file = io.BytesIO()
+    _HostPickler(file).dump(value)
+    return file.getvalue()
+
+
+def dump_call(function: Callable[..., object], args: tuple[object, ...]) -> bytes:
+    if not callable(function):
+        raise TypeError(
+            f"The ranks need a function to run, and got {type(function).__name__}. "
+            "Pass the function itself, then its arguments: launch(train, config, ranks=2)."
+        )
+    try:
+        return dumps((function, args))
+    except Exception as error:
+        name = getattr(function, "__name__", type(function).__name__)
+        culprit = _culprit(function, args, set()) or "something that it holds"
+        raise TypeError(
+            f"`{name}` cannot be sent to the ranks, because of {culprit}: {error}. "
+            "Create that object inside the function, so that each rank makes its own, "
+            "or pass plain data such as a path in its place."
+        ) from error
+
+
+def _culprit(function: object, args: tuple[object, ...], seen: set[int]) -> str | None:
+    """Name the argument or outside variable that does not pickle."""
+    seen.add(id(function))
+    for name, value in _luggage(function, args):
+        if id(value) in seen:
+            continue
+        try:
+            dumps(value)
+        except Exception:
+            return _culprit(value, (), seen) or f"{name} (a {type(value).__name__})"
+    return None
+
+
+def _luggage(function: object, args: tuple[object, ...]) -> Iterator[tuple[str, object]]:
+    for position, value in enumerate(args, start=1):
+        yield f"argument {position}", value
+    if inspect.isfunction(function):
+        outside = inspect.getclosurevars(function)
+        for name, value in {**outside.globals, **outside.nonlocals}.items():
+            yield f"the variable `{name}` that `{function.__name__}` uses", value

@@ -1,0 +1,108 @@
+"""The parent's handle on one rank process."""
+
+import codecs
+import os
+import signal
+import socket
+import tempfile
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, Pipe, wait
+
+import psutil
+
+from zmoe_lab.ranks import forkserver, journal
+
+LOOPBACK = "127.0.0.1"
+
+
+def loopback_interface() -> str:
+    """`lo` on Linux and `lo0` on macOS. Left to itself, gloo listens on the host name's address."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == LOOPBACK for address in addresses):
+            return str(name)
+    raise OSError(f"No network interface has the address {LOOPBACK}. Bring the loopback interface up.")
+
+
+class OutputPipe:
+    """A rank's stdout or stderr, read from outside so that C code's last words arrive too."""
+
+    def __init__(self, name: str, file: int) -> None:
+        os.set_blocking(file, False)
+        self.name = name
+        self.ended = False
+        self._file = file
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def fileno(self) -> int:
+        return self._file
+
+    def read(self) -> str:
+        try:
+            data = os.read(self._file, 1 << 20)  # more than a pipe holds
+        except BlockingIOError:
+            return ""
+        self.ended = not data
+        return self._decoder.decode(data)
+
+
+class RankProcess:
+    def __init__(self, rank: int, store: socket.socket | None) -> None:
+        self.rank = rank
+        self.ended = False
+        self.exit_code: int | None = None  # stays None if the fork server was killed first
+        with ExitStack() as ours:
+            with ExitStack() as theirs:
+                self.status, status = socket.socketpair()
+                ours.enter_context(self.status)
+                theirs.enter_context(status)
+                self.channel: Connection
+                self.channel, channel = Pipe()
+                ours.enter_context(self.channel)
+                files = [theirs.enter_context(channel).fileno()]
+                self.outputs = []
+                for name in ("stdout", "stderr"):
+                    read, write = os.pipe()
+                    ours.callback(os.close, read)
+                    theirs.callback(os.close, write)
+                    self.outputs.append(OutputPipe(name, read))
+                    files.append(write)
+                shared = theirs.enter_context(tempfile.TemporaryFile())  # has no name, so none is left
+                shared.truncate(journal.SIZE)
+                self.journal = journal.Journal(shared.fileno())
+                ours.callback(self.journal.close)
+                files.append(shared.fileno())
+                forkserver.request_fork(status, [*files, store.fileno()] if store else files)
+            pid = self._read_status()
+            if pid is None:
+                raise OSError("The process that forks the ranks ended. `zmoe-lab doctor` may say why.")
+            self.pid = pid
+            self._resources = ours.pop_all()
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # the rank has died, which its status socket reports
+            self.channel.send(message)
+
+    def interrupt(self) -> None:
+        if not self.has_ended():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGINT)
+
+    def has_ended(self, within: float = 0.0) -> bool:
+        if not self.ended and wait([self.status], within):
+            self.ended, self.exit_code = True, self._read_status()
+        return self.ended
+
+    def kill(self) -> None:
+        if not self.has_ended():
+            forkserver.kill_group(self.pid)
+
+    def close(self) -> None:
+        self.kill()
+        self.has_ended(within=10)
+        self._resources.close()
+
+    def _read_status(self) -> int | None:
+        with suppress(OSError):
+            if data := self.status.recv(forkserver.NUMBER.size, socket.MSG_WAITALL):
+                return int(forkserver.NUMBER.unpack(data)[0])
+        return None

@@ -1,0 +1,87 @@
+"""What a call on the ranks gives back, when it works and when it does not."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from zmoe_lab.tracing import Trace, TraceBuilder
+
+
+class Recording:
+    """The pieces of trace that the ranks have handed over."""
+
+    def __init__(self) -> None:
+        self._builder: TraceBuilder | None = None
+        self._trace: Trace | None = None
+        self.chunks = 0
+
+    def add(self, chunk: Any) -> None:
+        if self._builder is None:
+            from zmoe_lab.tracing import TraceBuilder  # a launch that traces nothing needs no pandas
+
+            self._builder = TraceBuilder()
+        self._builder.add(chunk)
+        self._trace = None
+        self.chunks += 1
+
+    def so_far(self) -> "Trace | None":
+        if self._trace is None and self._builder is not None:
+            self._trace = self._builder.trace()
+        return self._trace
+
+    def require(self) -> "Trace":
+        trace = self.so_far()
+        if trace is None:
+            raise LookupError(
+                "Nothing was traced. In the code that the ranks run, put the training loop inside "
+                "`with zl.trace(engine):`."
+            )
+        return trace
+
+
+class Run(Sequence[Any]):
+    """`run[r]` is what rank r returned."""
+
+    def __init__(self, values: list[Any], recording: Recording) -> None:
+        self._values = values
+        self._recording = recording
+
+    @property
+    def trace(self) -> "Trace":
+        """What `zl.trace` recorded, with all ranks merged."""
+        return self._recording.require()
+
+    def __getitem__(self, rank: Any) -> Any:
+        return self._values[rank]
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"Run({self._values!r})"
+
+
+class RankError(RuntimeError):
+    """A rank raised, died or hung.
+
+    `rank` is where the trouble began. If it raised, `traceback` is its traceback as text, and
+    `exception` is the exception itself where that can be pickled.
+    """
+
+    def __init__(
+        self, message: str, rank: int = 0, traceback: str = "", exception: BaseException | None = None
+    ) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.traceback = traceback
+        self.exception = exception
+        self._recording = Recording()
+
+    @property
+    def trace(self) -> "Trace | None":
+        """The steps that were traced before the failure."""
+        return self._recording.so_far()
+
+    def _render_traceback_(self) -> list[str]:
+        """For IPython: the parent's frames say nothing of what went wrong in a rank."""
+        return "\n".join([f"\x1b[31mRankError\x1b[0m: {self}", *getattr(self, "__notes__", [])]).split("\n")

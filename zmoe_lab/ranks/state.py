@@ -1,0 +1,47 @@
+"""What the parent knows of one rank during one call."""
+
+from dataclasses import dataclass
+
+from zmoe_lab.ranks.messages import Pulse, Raised, Returned
+from zmoe_lab.ranks.process import RankProcess
+
+
+@dataclass
+class RankState:
+    process: RankProcess
+    outcome: Returned | Raised | None = None
+    latest: Pulse | None = None
+    first_here: Pulse | None = None  # the first pulse from the place where the rank still is
+    last_words: str = ""  # the end of its stderr
+    hung_up: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.process.rank
+
+    @property
+    def running(self) -> bool:
+        return self.outcome is None and not self.process.ended
+
+    @property
+    def died(self) -> bool:
+        return self.outcome is None and self.process.ended
+
+    @property
+    def waited(self) -> float:
+        """For how many seconds the rank has been blocked in one collective."""
+        if self.running and self.latest and self.first_here and self.latest.waiting:
+            return self.latest.time - self.first_here.time
+        return 0.0
+
+    @property
+    def asleep(self) -> bool:
+        """Blocked and moving no data, unlike a rank in a collective that is merely large."""
+        if not (self.waited and self.latest and self.first_here):
+            return False
+        return self.latest.cpu_time - self.first_here.cpu_time < 0.02 * self.waited
+
+    def note(self, pulse: Pulse) -> None:
+        before, self.latest = self.latest, pulse
+        if before is None or (before.stack, before.collectives) != (pulse.stack, pulse.collectives):
+            self.first_here = pulse

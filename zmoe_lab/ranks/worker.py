@@ -1,0 +1,206 @@
+"""The life of a rank: join the others, then run what the parent sends."""
+
+import gc
+import importlib
+import io
+import linecache
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection
+
+import numpy
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from zmoe_lab import device
+from zmoe_lab.events import CollectiveStarted, Event
+from zmoe_lab.ranks.forkserver import kill_group
+from zmoe_lab.ranks.journal import Journal
+from zmoe_lab.ranks.messages import Call, Frame, Join, Pulse, Raised, Returned, Traced
+from zmoe_lab.ranks.pickling import dumps
+
+PULSE_SECONDS = 0.2
+_HERE = os.path.dirname(__file__)
+
+
+def main(channel: int, journal: int, store_socket: int | None = None) -> None:
+    for file in (channel, journal):
+        os.set_inheritable(file, False)
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(io.FileIO(n, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
+        for n in (1, 2)
+    )
+    sys.modules["__main__"] = types.ModuleType("__main__")  # holds the variables of `%%ranks` cells
+    tqdm.set_lock(threading.RLock())  # its default is a named semaphore, which a killed rank would leak
+    # A fork copies the generators, and fresh processes would not share a seed.
+    torch.default_generator.seed()
+    numpy.random.seed()
+    Worker(Connection(channel), Journal(journal), store_socket).serve()
+
+
+class Worker:
+    def __init__(self, channel: Connection, journal: Journal, store_socket: int | None) -> None:
+        self.channel = channel
+        self.journal = journal
+        self.store_socket = store_socket  # rank 0's, already listening on loopback
+        self.sending = threading.Lock()
+        self.busy = False
+        self.interruptible = False
+        self.interrupt_pending = False
+
+    def serve(self) -> None:
+        signal.signal(signal.SIGINT, self.on_interrupt)
+        threading.Thread(target=self.watch, args=(os.getppid(),), name="zmoe pulse", daemon=True).start()
+        with suppress(EOFError, OSError):
+            while command := self.channel.recv():
+                self.busy = True
+                outcome = self.attempt(self.join if isinstance(command, Join) else self.call, command)
+                if getattr(command, "ends_trace", False):
+                    ending = self.attempt(_flush_trace)
+                    outcome = (
+                        ending if isinstance(ending, Raised) and isinstance(outcome, Returned) else outcome
+                    )
+                self.busy = False
+                self.send(outcome)
+        vars(sys.modules["__main__"]).clear()
+        gc.collect()  # so that files the user left open are written out
+
+    def attempt(self, action: Callable[..., object], *args: object) -> Returned | Raised:
+        try:
+            self.interruptible, self.interrupt_pending = True, False
+            try:
+                value = action(*args)
+            finally:
+                self.interruptible = False
+            return Returned(_dump_result(value))
+        except BaseException as error:
+            return _describe(error)
+
+    def join(self, command: Join) -> None:
+        os.environ.clear()
+        os.environ.update(command.environment)
+        command.surroundings.adopt()
+        torch.set_num_threads(command.threads)
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        accelerator = device.select(pickle.loads(command.device))
+        getattr(accelerator, "collective_hooks", accelerator.hooks).subscribe(self.on_event)
+        # The parent sees a hang first. gloo's own limit is for waits inside C++, such as DDP's.
+        patience = timedelta(days=365) if command.timeout is None else timedelta(seconds=command.timeout + 10)
+        store = dist.TCPStore(
+            os.environ["MASTER_ADDR"],
+            int(os.environ["MASTER_PORT"]),
+            size,
+            is_master=rank == 0,
+            timeout=patience,
+            wait_for_workers=False,
+            master_listen_fd=self.store_socket,
+        )
+        dist.init_process_group(
+            accelerator.backend, store=store, rank=rank, world_size=size, timeout=patience
+        )
+        vars(sys.modules["__main__"]).update(rank=rank, world_size=size, device=accelerator.device)
+        with suppress(ImportError):
+            from zmoe_lab.tracing import outbox
+
+            outbox.set_sink(lambda chunk: self.send_from_call(Traced(chunk)))
+
+    def call(self, command: Call) -> object:
+        command.surroundings.adopt()
+        importlib.invalidate_caches()  # the user may have written a module since the last call
+        function, args = pickle.loads(command.payload)
+        return function(*args)
+
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, CollectiveStarted):
+            self.journal.record(event)
+
+    def on_interrupt(self, *_: object) -> None:
+        if self.interruptible:
+            raise KeyboardInterrupt
+        self.interrupt_pending = True
+
+    def send(self, message: object) -> None:
+        with self.sending:
+            self.channel.send(message)
+
+    def send_from_call(self, message: object) -> None:
+        """Hold an interrupt back meanwhile: half a message would garble all that follow."""
+        before, self.interruptible = self.interruptible, False
+        try:
+            self.send(message)
+        finally:
+            self.interruptible = before
+        if before and self.interrupt_pending:
+            self.interrupt_pending = False
+            raise KeyboardInterrupt
+
+    def watch(self, server: int) -> None:
+        """Tell the parent where the main thread is, and end this rank if its fork server was killed."""
+        with suppress(OSError):
+            while os.getppid() == server:
+                time.sleep(PULSE_SECONDS)
+                if self.busy:
+                    stack = _main_stack()
+                    now = time.monotonic(), time.process_time()
+                    self.send(Pulse(stack, _is_waiting(stack), self.journal.count, *now))
+        kill_group(os.getpid())
+
+
+def _flush_trace() -> None:
+    with suppress(ImportError):
+        from zmoe_lab.tracing import outbox
+
+        outbox.flush()
+
+
+def _main_stack() -> tuple[Frame, ...]:
+    """The main thread's frames above this package's, outermost first."""
+    innermost = sys._current_frames()[threading.main_thread().ident or 0]
+    stack = []
+    for frame, line in traceback.walk_stack(innermost):
+        if frame.f_code is Worker.attempt.__code__:
+            break
+        if not frame.f_code.co_filename.startswith(_HERE):
+            stack.append((frame.f_code.co_filename, line or 0, frame.f_code.co_name))
+    return tuple(reversed(stack))
+
+
+def _is_waiting(stack: tuple[Frame, ...]) -> bool:
+    """Whether this is inside `torch.distributed`, or in the `wait()` of an asynchronous collective."""
+    if any(file.endswith("distributed_c10d.py") for file, _, _ in stack):
+        return True
+    # A `wait` written in Python, such as a thread's or a subprocess's, would have a frame of its own.
+    return bool(stack) and ".wait(" in linecache.getline(*stack[-1][:2])
+
+
+def _dump_result(value: object) -> bytes:
+    try:
+        return dumps(value)
+    except Exception as error:
+        raise TypeError(
+            f"The result, a {type(value).__name__}, cannot be sent back from the rank: {error}. Return "
+            "numbers, tensors or a state dict; engines, process groups and open files stay on their rank."
+        ) from None
+
+
+def _describe(error: BaseException) -> Raised:
+    when = time.monotonic()
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_HERE):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    try:
+        exception = dumps(error)
+    except Exception:
+        exception = None
+    return Raised(type(error).__name__, str(error), text, when, exception)
