@@ -10,13 +10,12 @@ import hashlib
 import os
 import re
 import secrets
-import time
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from zmoe_lab.tables import archive, limits
+from zmoe_lab.tables import archive, atomic, limits
 from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.tables.joining import join, spell_ranks
 from zmoe_lab.tables.limits import TraceError
@@ -24,8 +23,6 @@ from zmoe_lab.tables.limits import TraceError
 __all__ = ["holds_trace", "join", "load", "save"]
 
 _NAME = re.compile(r"trace-(?P<id>[0-9a-f]{16})(?:-rank(?P<rank>[0-9]{1,9})-of-(?P<parts>[0-9]{1,9}))?\.zip")
-_DRAFT = re.compile(r"\.trace-[0-9a-f]{16}\.draft")
-_ABANDONED_AFTER_S = 3600  # a younger draft may belong to a save that is still running
 
 
 @dataclass
@@ -51,14 +48,15 @@ def save(trace: TraceData, folder: str | os.PathLike[str]) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         earlier = _list_saves(folder)  # listed first, so that two saves at once never remove each other
-        _write_atomically(trace, file)
+        with atomic.replacing(file) as stream:
+            archive.write(trace, stream)
     except OSError as error:
         raise TraceError(
             f"The trace was not saved in {folder}: {error.strerror or error}. What was there is unchanged."
         ) from error
     with suppress(OSError):  # the trace is safe, and the next save tidies up what this one cannot
         _remove_replaced(file, earlier)
-        _remove_abandoned_drafts(folder)
+        atomic.remove_abandoned_drafts(folder)
 
 
 def holds_trace(path: str | os.PathLike[str]) -> bool:
@@ -119,25 +117,6 @@ def _list_saves(folder: Path) -> list[_Save]:
     return sorted(saves.values(), key=lambda one: one.written_ns, reverse=True)
 
 
-def _write_atomically(trace: TraceData, file: Path) -> None:
-    draft = file.with_name(f".trace-{secrets.token_hex(8)}.draft")
-    try:
-        with draft.open("xb") as stream:
-            archive.write(trace, stream)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
-    # The new name must reach the disk before an old file goes. Not every system can open a folder.
-    with suppress(OSError):
-        descriptor = os.open(file.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def _remove_replaced(file: Path, earlier: list[_Save]) -> None:
     """Whichever rank writes the last part sees the save whole, and removes the ones before it."""
     for mine in _list_saves(file.parent):
@@ -147,12 +126,6 @@ def _remove_replaced(file: Path, earlier: list[_Save]) -> None:
                 if own.isdisjoint(other.files.values()) and mine.replaces(other):
                     for stale in other.files.values():
                         stale.unlink(missing_ok=True)
-
-
-def _remove_abandoned_drafts(folder: Path) -> None:
-    for file in folder.iterdir():
-        if _DRAFT.fullmatch(file.name) and time.time() - file.lstat().st_mtime > _ABANDONED_AFTER_S:
-            file.unlink(missing_ok=True)
 
 
 def _read(one: _Save) -> TraceData:

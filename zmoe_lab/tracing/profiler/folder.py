@@ -188,12 +188,12 @@ def _remarks(recordings: list[_Recording]) -> list[str]:
         remarks.append("There are no ProfilerStep marks, so a whole recording counts as one step.")
     if total["items"]:
         remarks.append(
-            f"Calls of aten::item: {total['items']:,}, of which {total['waiting_items']:,} show a wait for the GPU."
+            f"Calls of aten::item: {total['items']:,}. With a wait for the GPU: {total['waiting_items']:,}."
         )
     if total["pageable_us"] > 1000:
         remarks.append(
-            f"Beyond the waits in `syncs`, the host spent {total['pageable_us'] / 1000:,.1f} ms inside calls that "
-            "copy pageable memory. They are blocking rows of `transfers`."
+            f"Beyond the waits in `syncs`, the host spent {total['pageable_us'] / 1000:,.1f} ms inside "
+            "calls that copy pageable memory. They are blocking rows of `transfers`."
         )
     if total["unlaunched"]:
         remarks.append(f"Kernels with no recorded launch, and so no `issue_us`: {total['unlaunched']:,}.")

@@ -149,8 +149,8 @@ def _holds_the_host(launch: Span | None, copy: Span) -> bool:
 
 
 def _direction(copy: Span, launch: Span | None) -> str:
-    """ "" for a copy within the GPU. ROCm calls a copy to pinned memory DtoD, so its call is asked first."""
-    if launch and launch.number("kind") in _HIP_DIRECTIONS:
+    """Empty for a copy within the GPU. ROCm may call an `.item()` DtoD, so a blocking call is asked first."""
+    if launch and launch.name in BLOCKING_COPIES and launch.number("kind") in _HIP_DIRECTIONS:
         return _HIP_DIRECTIONS[launch.number("kind")]
     return next((direction for word, direction in _DIRECTIONS.items() if word in copy.name), "")
 
