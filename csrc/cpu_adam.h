@@ -17,6 +17,7 @@ typedef struct {
     float l2;         /* Adam's weight decay, added to the gradient */
     float shrink;     /* AdamW's: lr * weight decay, taken off the weight */
     float one_minus_beta1;
+    float beta2;
     float one_minus_beta2;
     float step_size;  /* lr / (1 - beta1^step) */
     float rms_scale;  /* 1 / sqrt(1 - beta2^step) */

@@ -13,7 +13,7 @@ INLINE void adam_lanes(zl_adam_task t, zl_adam_constants c, size_t i, size_t n) 
     floats g = load(t.grad, t.grad_dtype, i, n) * c.grad_scale + c.l2 * w;
 
     m += c.one_minus_beta1 * (g - m);
-    v = (v - c.one_minus_beta2 * v) + c.one_minus_beta2 * g * g;
+    v = c.beta2 * v + c.one_minus_beta2 * g * g;
     store(t.exp_avg, ZL_FP32, i, n, m);
     store(t.exp_avg_sq, ZL_FP32, i, n, v);
 

@@ -153,6 +153,7 @@ def _constants(group: dict[str, Any], step: float, grad_scale: float) -> Constan
         l2=0.0 if decoupled else decay,
         shrink=lr * decay if decoupled else 0.0,
         one_minus_beta1=1 - beta1,
+        beta2=beta2,
         one_minus_beta2=1 - beta2,
         # The moments start at zero, so early on they are too small by these factors.
         step_size=lr / (1 - beta1**step) if corrected else lr,

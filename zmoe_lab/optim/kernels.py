@@ -36,6 +36,7 @@ class Constants(NamedTuple):
     l2: float
     shrink: float
     one_minus_beta1: float
+    beta2: float
     one_minus_beta2: float
     step_size: float
     rms_scale: float
@@ -139,7 +140,7 @@ def _adam_in_torch(task: Task) -> None:
     m, v = task.exp_avg.view_as(w), task.exp_avg_sq.view_as(w)
     g = (task.grad.view_as(w).float() * c.grad_scale).add_(w, alpha=c.l2)
     m.lerp_(g, c.one_minus_beta1)
-    v.sub_(v, alpha=c.one_minus_beta2).addcmul_(g, g, value=c.one_minus_beta2)
+    v.mul_(c.beta2).addcmul_(g, g, value=c.one_minus_beta2)
     if task.max_exp_avg_sq is not None:
         v = task.max_exp_avg_sq.view_as(w).clamp_(min=v)
     rms = v.sqrt().mul_(c.rms_scale).add_(c.eps)

@@ -1,0 +1,176 @@
+"""Gives every key of a config one verdict: honoured, ignored or unsupported."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from zmoe_lab.engine.config import choices, keys, values
+from zmoe_lab.engine.config.errors import ConfigError, closest, did_you_mean
+from zmoe_lab.engine.config.text import is_comment
+from zmoe_lab.engine.config.values import Reader
+
+AUTO = "auto"
+_NAMES: dict[str, Reader] = {"optimizer": choices.optimizer_name, "scheduler": choices.scheduler_name}
+_ARGUMENTS = {"optimizer": choices.optimizer_arguments, "scheduler": choices.scheduler_arguments}
+_PARAMS = ("optimizer.params", "scheduler.params")
+_LEAVES = [*keys.HONOURED, *keys.IGNORED, *keys.UNSUPPORTED, "optimizer.type", "scheduler.type"]
+_SECTIONS = sorted({key.rpartition(".")[0] for key in _LEAVES if "." in key}.union(_PARAMS))
+_KNOWN = list(dict.fromkeys([*_LEAVES, *_SECTIONS, *keys.OLD_SWITCHES]))
+
+
+class Verdicts:
+    """The three verdicts use the keys as they were written; `values` and `readers` use today's spelling."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.honoured: dict[str, Any] = {}
+        self.ignored: dict[str, str] = {}
+        self.unsupported: dict[str, str] = {}
+        self.doubts: list[str] = []  # the ignored keys that the writer probably meant to count
+        self.values: dict[str, Any] = {}  # clean values, and AUTO
+        self.readers = dict(keys.HONOURED)
+        self._written: dict[str, str] = {}
+
+        entries = list(_flatten(config))
+        # A type decides which `params` exist, wherever in the file it stands.
+        for written, key, value in sorted(entries, key=lambda entry: entry[1].startswith(_PARAMS)):
+            self._sort(written, key, value)
+        self._find_missing_types(key for _, key, value in entries if value is not None)
+        self._set_aside_stage3_keys()
+
+    def _sort(self, written: str, key: str, value: Any) -> None:
+        section, _, name = key.rpartition(".")
+        if is_comment(name) or is_comment(key):
+            self.ignored[written] = "a comment"
+        elif value is None and (key in _KNOWN or key in self.readers):
+            self.ignored[written] = "null leaves the default"
+        elif key in self.readers:
+            self._read(written, key, value, self.readers[key])
+        elif name == "type" and section in _NAMES:
+            self._read_type(written, section, value)
+        elif key in keys.OLD_SWITCHES and (key not in _SECTIONS or isinstance(value, bool)):
+            new_key, meanings = keys.OLD_SWITCHES[key]
+            self._read(written, new_key, value, lambda switch: meanings[values.boolean(switch)])
+        elif key in keys.IGNORED:
+            self.ignored[written] = keys.IGNORED[key]
+        elif key in keys.UNSUPPORTED:
+            feature = keys.UNSUPPORTED[key]
+            if feature.is_on(value):
+                self.unsupported[written] = f"{feature.name} is not supported"
+            else:
+                self.ignored[written] = "it is switched off"
+        elif key in _SECTIONS:
+            self.unsupported[written] = f"must be a section in braces{_example(key)}"
+        elif section in _PARAMS:
+            self._sort_other_argument(written, section, name, value)
+        else:
+            self._sort_unknown(written, key)
+
+    def _read(self, written: str, key: str, value: Any, reader: Reader) -> None:
+        try:
+            clean = AUTO if values.is_auto(value) and key in self.readers else reader(value)
+        except ValueError as error:
+            if key == "scheduler.params.warmup_type":  # real configs lean on this leniency
+                self._doubt(written, f'{error}; DeepSpeed then uses "log", and so does zmoe_lab')
+            else:
+                self.unsupported[written] = str(error)
+            return
+        if self.values.setdefault(key, clean) != clean:
+            self.unsupported[written] = (
+                f"contradicts {self._written[key]}, which sets the same thing; keep one"
+            )
+            return
+        self._written[key] = written
+        self.honoured[written] = value if key != written and isinstance(value, bool) else clean
+
+    def _read_type(self, written: str, kind: str, value: Any) -> None:
+        self._read(written, f"{kind}.type", value, _NAMES[kind])
+        if name := self.values.get(f"{kind}.type"):
+            self.readers |= {f"{kind}.params.{arg}": reader for arg, reader in _ARGUMENTS[kind](name).items()}
+
+    def _sort_other_argument(self, written: str, section: str, name: str, value: Any) -> None:
+        """An entry of `params` that the chosen optimizer or scheduler does not take."""
+        kind = section.partition(".")[0]
+        chosen = self.values.get(f"{kind}.type")
+        if chosen is None:
+            self.ignored[written] = f"there is no usable {kind}.type"
+        elif kind == "optimizer" and name in choices.NO_EFFECT:
+            self.ignored[written] = "picks an implementation of the same update"
+        elif name == "max_grad_norm" and value in (0, None):
+            self.ignored[written] = "it is switched off"
+        elif name == "max_grad_norm":
+            self.unsupported[written] = (
+                "clipping inside the optimizer is not supported; use gradient_clipping"
+            )
+        else:
+            arguments = _ARGUMENTS[kind](chosen)
+            hint = did_you_mean(closest(name, arguments)) or f"; it takes {', '.join(arguments)}"
+            self.unsupported[written] = f"{chosen} has no such argument{hint}"
+
+    def _sort_unknown(self, written: str, key: str) -> None:
+        """Frameworks keep keys of their own in a config, so only a likely slip that matters is refused."""
+        meant = suggest(key)
+        reason = f"unknown key{did_you_mean(meant)}"
+        if meant is None or meant in keys.IGNORED or meant in keys.TUNING:
+            self._doubt(written, reason)
+        else:
+            self.unsupported[written] = reason
+
+    def _doubt(self, written: str, reason: str) -> None:
+        self.ignored[written] = reason
+        self.doubts.append(written)
+
+    def _find_missing_types(self, present: Iterable[str]) -> None:
+        present = set(present)
+        for kind, example in (("optimizer", "AdamW"), ("scheduler", "WarmupLR")):
+            if f"{kind}.type" not in present and any(key.startswith(f"{kind}.params.") for key in present):
+                self.unsupported[f"{kind}.type"] = (
+                    f'is missing, though there are params; "{example}" would work'
+                )
+
+    def _set_aside_stage3_keys(self) -> None:
+        if self.values.get(keys.STAGE, 0) in (3, AUTO) or keys.STAGE in self.unsupported:
+            return
+        for written in list(self.honoured):
+            key = keys.RENAMED.get(written, written)
+            if "stage3_" in key:
+                del self.honoured[written]
+                self.values.pop(key, None)
+                self.ignored[written] = "applies only at stage 3"
+
+
+def suggest(key: str) -> str | None:
+    """The known key that `key` misspells or, failing that, the one that it names in the wrong section."""
+    section, _, name = key.rpartition(".")
+    places: dict[str, list[str]] = {}
+    for known in _KNOWN:
+        places.setdefault(known.rpartition(".")[2], []).append(known)
+    prefix = f"{section}." if section else ""
+    siblings = [other for other, found in places.items() if prefix + other in found]
+    if len(places.get(name, ())) == 1:
+        return places[name][0]
+    if match := closest(name, siblings):
+        return prefix + match
+    return None
+
+
+def _example(section: str) -> str:
+    for name, value in {"enabled": "true", "stage": "2", "device": '"cpu"', "type": "..."}.items():
+        if f"{section}.{name}" in _LEAVES:
+            return f', such as {{"{name}": {value}}}'
+    return ""
+
+
+def _flatten(section: Mapping[str, Any]) -> Iterable[tuple[str, str, Any]]:
+    """Each entry's dotted key as written, its key in today's spelling, and its value."""
+    pending = [(str(name), str(name), value) for name, value in reversed(list(section.items()))]
+    seen = set()
+    while pending:
+        written, key, value = pending.pop()
+        key = keys.RENAMED.get(key, key)
+        if key in _SECTIONS and isinstance(value, Mapping):
+            inside = [(f"{written}.{name}", f"{key}.{name}", entry) for name, entry in value.items()]
+            pending.extend(reversed(inside))
+        elif written in seen:
+            raise ConfigError(f'The key "{written}" appears twice, once inside its section; keep one')
+        else:
+            seen.add(written)
+            yield written, key, value
