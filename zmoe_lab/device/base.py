@@ -1,14 +1,16 @@
 """The little that the engine needs from a device. This base class is the plain CPU."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from zmoe_lab.events import Hooks
+from zmoe_lab.device.collectives import Collective, WatchedWork
+from zmoe_lab.device.observer import observer
+from zmoe_lab.events import CollectiveTimed, Worked
 
 
 class Marker:
@@ -28,8 +30,11 @@ class Accelerator:
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")
-        self.hooks = Hooks()  # host waits, transfers, kernels and collectives of this process
-        self.current_label = ""
+        self.hooks = observer.hooks  # host waits, transfers, kernels and collectives of this process
+
+    @property
+    def current_label(self) -> str:
+        return observer.label
 
     def host_empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Host memory that `copy_async` can use without making the host wait."""
@@ -42,6 +47,9 @@ class Accelerator:
         """
         target.copy_(source)
         return Marker()
+
+    def check_host_access(self, tensors: Iterable[Tensor], write: bool) -> None:
+        """Call before host code touches buffers of `copy_async`. Strict mode raises if one is in use."""
 
     def synchronize(self) -> None:
         """Hold the host back until every stream is empty."""
@@ -70,18 +78,38 @@ class Accelerator:
     @contextmanager
     def host_work(self, name: str, nbytes: int) -> Iterator[None]:
         """Work on the host that streams `nbytes` through its memory, for the timeline."""
+        start_us = self.now_us()
         yield
+        if self.hooks and not observer.hidden:
+            self.hooks.emit(Worked(name, "host", start_us, start_us, self.now_us()))
 
     @contextmanager
     def label(self, text: str) -> Iterator[None]:
         """Say what the collectives started inside are for."""
-        previous, self.current_label = self.current_label, text
+        previous, observer.label = observer.label, text
         try:
             yield
         finally:
-            self.current_label = previous
+            observer.label = previous
 
     @contextmanager
     def unobserved(self) -> Iterator[None]:
         """For a tracer's own reads: no events, modelled time, memory charge or strict-mode error."""
-        yield
+        previous, observer.hidden = observer.hidden, True
+        try:
+            yield
+        finally:
+            observer.hidden = previous
+
+    def run_collective(self, call: Collective) -> Any:
+        """Make a `torch.distributed` call. It is timed as the host sees it: from the call to its wait."""
+        if not self.hooks or observer.hidden:
+            return call.start()
+        start_us = self.now_us()
+        number = call.announce(start_us)
+
+        def finished() -> None:
+            self.hooks.emit(CollectiveTimed(number, start_us, self.now_us()))
+
+        work = call.start()
+        return finished() if work is None else WatchedWork(work, finished)

@@ -1,0 +1,165 @@
+"""Watches `torch.distributed`, whose functions all end in a method of `ProcessGroup`."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from zmoe_lab.device.observer import call_site, observer
+from zmoe_lab.events import CollectiveStarted
+
+# Each operation, and the methods that start it.
+METHODS = {
+    "all_reduce": "allreduce allreduce_coalesced",
+    "all_gather": "allgather allgather_coalesced _allgather_base all_gather_single "
+    "all_gather_single_coalesced allgather_into_tensor_coalesced",
+    "reduce_scatter": "reduce_scatter _reduce_scatter_base reduce_scatter_single "
+    "reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced",
+    "all_to_all": "alltoall alltoall_base all_to_all_single",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+    "gather": "gather",
+    "scatter": "scatter",
+    "send": "send",
+    "recv": "recv recv_anysource",
+    "barrier": "barrier monitored_barrier",
+}
+
+_ids = itertools.count()
+
+
+def _tensors(value: object) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+@dataclass(slots=True)
+class Collective:
+    """One call that has not been made yet."""
+
+    op: str
+    group: dist.ProcessGroup
+    method: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def start(self) -> Any:
+        return self.method(self.group, *self.args, **self.kwargs)
+
+    def operands(self) -> tuple[list[Tensor], list[Tensor]]:
+        """What this rank's part of it reads, and what it writes."""
+        values = (*self.args, *self.kwargs.values())
+        if self.op == "barrier":
+            return [], []
+        first = _tensors(values[0])
+        if self.op in ("broadcast", "reduce"):
+            is_root = getattr(values[-1], "rootRank", None) == self.group.rank()
+            return ([], first) if is_root == (self.op == "reduce") else (first, [])
+        if self.op == "send":
+            return first, []
+        if self.op in ("all_reduce", "recv"):
+            return [], first
+        return _tensors(values[1]), first
+
+    def size(self, reads: list[Tensor], writes: list[Tensor]) -> tuple[int, int]:
+        """Elements and bytes of the whole tensor, the same on every rank unless the split is uneven."""
+        piece = writes if self.op == "scatter" else reads if self.op == "gather" else None
+        whole = piece or (writes if self.op == "all_gather" else reads or writes)
+        copies = self.group.size() if piece else 1
+        return (
+            copies * sum(tensor.numel() for tensor in whole),
+            copies * sum(tensor.numel() * tensor.element_size() for tensor in whole),
+        )
+
+    @property
+    def purpose(self) -> str:
+        description = self.group.group_desc
+        return "world" if description == "default_pg" else description
+
+    def announce(self, now_us: float, idle_device: str = "cpu") -> int:
+        """Tell the listeners, and return the number under which they know it."""
+        reads, writes = self.operands()
+        numel, nbytes = self.size(reads, writes)
+        sample = next(iter(reads + writes), None)
+        try:
+            ranks = tuple(dist.get_process_group_ranks(self.group))
+        except (KeyError, ValueError):  # a group that was built by hand knows no global ranks
+            ranks = tuple(range(self.group.size()))
+        event = CollectiveStarted(
+            id=next(_ids),
+            op=self.op,
+            group=self.purpose,
+            group_ranks=ranks,
+            label=observer.label,
+            numel=numel,
+            nbytes=nbytes,
+            dtype="" if sample is None else str(sample.dtype).removeprefix("torch."),
+            device=idle_device if sample is None else sample.device.type,
+            issue_us=now_us,
+            site=call_site(),
+        )
+        observer.hooks.emit(event)
+        return event.id
+
+
+class WatchedWork(dist.Work):
+    """A collective's handle that calls `finished` once, when the caller learns that it has ended."""
+
+    def __init__(self, work: dist.Work, finished: Callable[[], object]) -> None:
+        super().__init__()
+        self._work = work
+        self._finished: Callable[[], object] | None = finished
+
+    def _finish(self) -> None:
+        finished, self._finished = self._finished, None
+        if finished is not None:
+            finished()
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        done = self._work.wait(*args, **kwargs)
+        self._finish()
+        return done
+
+    def is_completed(self) -> bool:
+        return self._work.is_completed() and self.wait()
+
+    def is_success(self) -> bool:
+        return self._work.is_success()
+
+    def exception(self) -> Any:
+        return self._work.exception()
+
+    def synchronize(self) -> None:
+        self._work.synchronize()
+
+    def result(self) -> list[Tensor]:
+        return self._work.result()
+
+    def get_future(self) -> Any:
+        return self._work.get_future()
+
+    def _source_rank(self) -> int:
+        return self._work._source_rank()
+
+    source_rank = _source_rank
+
+
+@cache
+def watch(run: Callable[[Collective], Any]) -> None:
+    """From now on, `run` makes every call."""
+
+    def watched(op: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            return run(Collective(op, group, method, args, kwargs))
+
+        return call
+
+    for op, names in METHODS.items():
+        for name in names.split():
+            if hasattr(dist.ProcessGroup, name):  # torch renames them from time to time
+                setattr(dist.ProcessGroup, name, watched(op, getattr(dist.ProcessGroup, name)))

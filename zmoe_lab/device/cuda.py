@@ -1,0 +1,67 @@
+"""A GPU: a side stream for copies, events, pinned memory and NCCL."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from zmoe_lab.device.base import Accelerator, Marker
+
+
+class CudaMarker(Marker):
+    def __init__(self, event: torch.cuda.Event, device: torch.device) -> None:
+        self._event = event
+        self._device = device
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self._device).wait_event(self._event)
+
+    def synchronize(self) -> None:
+        self._event.synchronize()
+
+
+class CudaAccelerator(Accelerator):
+    name = "cuda"
+    backend = "nccl"
+
+    def __init__(self) -> None:
+        super().__init__()
+        if not torch.cuda.is_available():
+            raise RuntimeError('device="cuda" needs a GPU and a CUDA build of torch; use "lab" or "auto"')
+
+    def use(self, index: int | None) -> None:
+        """Move to GPU `index`. None means this rank's own."""
+        if index is None:
+            index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+        if index >= torch.cuda.device_count():
+            raise RuntimeError(
+                f"this rank needs cuda:{index}, but the machine has {torch.cuda.device_count()} GPU(s); "
+                'start fewer ranks or use device="lab"'
+            )
+        torch.cuda.set_device(index)
+        if self.device != torch.device("cuda", index):
+            self.device = torch.device("cuda", index)
+            self._copies = torch.cuda.Stream(self.device)
+
+    def host_empty(self, numel: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=True)
+
+    def copy_async(self, target: Tensor, source: Tensor) -> Marker:
+        self._copies.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._copies):
+            target.copy_(source, non_blocking=True)
+        for tensor in (target, source):
+            if tensor.is_cuda:  # or the allocator could hand its memory out again in mid-copy
+                tensor.record_stream(self._copies)
+        return CudaMarker(self._copies.record_event(), self.device)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def allocated_bytes(self) -> int:
+        return torch.cuda.memory_allocated(self.device)
+
+    def take_peak_bytes(self) -> int:
+        peak = torch.cuda.max_memory_allocated(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        return peak

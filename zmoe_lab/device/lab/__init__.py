@@ -1,0 +1,1 @@
+"""A virtual accelerator backed by host memory. Importing this package registers nothing."""

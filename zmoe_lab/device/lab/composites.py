@@ -1,0 +1,105 @@
+"""Operators for which the host has no kernel that `lab` could borrow as it is."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from zmoe_lab.device.lab.memory import adopt, host_alias, on_lab
+from zmoe_lab.device.lab.operators import aten, run, run_view
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """Use the host's fused kernel where the host would, so that no tokens × tokens matrix is kept."""
+    operands = [tensor for tensor in (query, key, value, mask) if tensor is not None]
+    if all(map(on_lab, operands)):
+        aliases = [host_alias(tensor).requires_grad_(tensor.requires_grad) for tensor in operands]
+        choice = torch._fused_sdp_choice(*aliases, dropout_p=dropout, is_causal=causal, **options)
+        same_dtype = query.dtype == key.dtype == value.dtype
+        usable_mask = mask is None or mask.dtype in (torch.bool, query.dtype)
+        if choice == SDPBackend.FLASH_ATTENTION.value and same_dtype and usable_mask and query.numel():
+            if mask is not None and mask.dtype == torch.bool:
+                mask = query.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
+            fused = aten._scaled_dot_product_flash_attention_for_cpu.default
+            return fused(query, key, value, dropout, causal, attn_mask=mask, scale=options.get("scale"))[0]
+    plain = aten.scaled_dot_product_attention.default
+    key_of_plain = torch._C.DispatchKey.CompositeImplicitAutograd
+    return plain._op_dk(key_of_plain, query, key, value, mask, dropout, causal, **options)
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def lstm_cell(
+    from_input: Tensor,
+    from_hidden: Tensor,
+    cell: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
+    keep_new, keep_old, new, show = gates.chunk(4, 1)
+    cell = keep_old.sigmoid() * cell + keep_new.sigmoid() * new.tanh()
+    return show.sigmoid() * cell.tanh(), cell, gates
+
+
+def gru_cell(
+    from_input: Tensor,
+    from_hidden: Tensor,
+    hidden: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    x_reset, x_update, x_new = _biased(from_input, input_bias).chunk(3, 1)
+    h_reset, h_update, h_new = _biased(from_hidden, hidden_bias).chunk(3, 1)
+    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return new + (x_update + h_update).sigmoid() * (hidden - new), new
+
+
+def convolution_backward(gradient: Tensor, source: Tensor, weight: Tensor, *rest: Any) -> Any:
+    return run("convolution_backward", gradient, source, weight, [gradient.shape[1]], *rest)
+
+
+def histogram(values: Tensor, *args: Any) -> Tensor:
+    """CUDA counts integers too, which MoE code relies on."""
+    if values.is_floating_point():
+        return run("histc", values, *args)
+    return run("histc", values.double(), *args).to(values.dtype)
+
+
+def set_empty(tensor: Tensor) -> Tensor:
+    return run_view("set_.source_Tensor", tensor, adopt(torch.empty(0, dtype=tensor.dtype, device="cpu")))
+
+
+def refuse_sparse(*args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(
+        'lab has no sparse tensors. Use dense ones (sparse=False for an embedding) or device="cpu"'
+    )
+
+
+# These are built from other operators, so autograd needs no formula for them.
+DIFFERENTIABLE = {
+    "scaled_dot_product_attention": attention,
+    "_thnn_fused_lstm_cell": lstm_cell,
+    "_thnn_fused_gru_cell": gru_cell,
+}
+KERNELS = {
+    "convolution_overrideable": lambda *args: run("convolution", *args),
+    "convolution_backward_overrideable": convolution_backward,
+    "histc": histogram,
+    "set_": set_empty,
+    "record_stream": lambda tensor, stream: None,  # freed memory is never reused in mid-copy here
+    **dict.fromkeys(
+        ("_to_sparse", "_to_sparse.sparse_dim", "_to_sparse_csr", "_to_sparse_csc"), refuse_sparse
+    ),
+}

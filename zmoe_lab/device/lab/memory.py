@@ -1,0 +1,167 @@
+"""Device memory: host memory under another name, with an exact account.
+
+Every `lab` storage has a `Block` that holds the host storage with the same bytes. Operators run on
+host aliases of their arguments, and the device adopts their results without a copy.
+"""
+
+import ctypes
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from zmoe_lab.device.observer import observer
+
+DL_HOST, DL_LAB = 1, 12  # DLPack's device types; torch reads "extension device" as PrivateUse1
+DL_DEVICE_OFFSET = ctypes.sizeof(ctypes.c_void_p)  # a DLTensor begins with its data pointer
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Account:
+    """The bytes that are live on the device."""
+
+    def __init__(self) -> None:
+        self.capacity: float | None = None
+        self.peak = 0
+        self._live = 0
+        self._charges: dict[weakref.ref[UntypedStorage], int] = {}
+        self._freed: list[weakref.ref[UntypedStorage]] = []
+
+    @property
+    def live(self) -> int:
+        while self._freed:
+            self._live -= self._charges.pop(self._freed.pop(), 0)
+        return self._live
+
+    def charge(self, storage: UntypedStorage, nbytes: int) -> None:
+        """Set what `storage` costs until it dies."""
+        # The callback is not Python code, which could swallow a KeyboardInterrupt.
+        key = weakref.ref(storage, self._freed.append)
+        previous = self._charges.get(key, 0)
+        if observer.hidden and not previous:
+            return
+        live = self.live - previous + nbytes
+        if self.capacity is not None and live > self.capacity and nbytes > previous:
+            raise torch.OutOfMemoryError(
+                f"lab out of memory. Tried to allocate {nbytes - previous:,} bytes with {self._live:,} of "
+                f"{int(self.capacity):,} bytes in use. Shard or offload more, use a smaller micro-batch, "
+                "or raise Lab(capacity=...)"
+            )
+        self._charges[key] = nbytes
+        self._live = live
+        if live > self.peak:
+            self.peak = live
+
+
+account = Account()
+
+
+class Block:
+    """The host's side of one device storage."""
+
+    __slots__ = ("bases", "host")
+
+    def __init__(self, host: UntypedStorage, bases: dict[torch.dtype, Tensor]) -> None:
+        self.host = host
+        self.bases = bases  # any tensor of each dtype on `host`: the quick way to make an alias
+
+
+def on_lab(tensor: Tensor) -> bool:
+    return not tensor.is_cpu and tensor.device.type == "lab"
+
+
+def relabel(tensor: Tensor, device_type: int) -> Tensor:
+    """The same memory under another device type. The result keeps `tensor` alive."""
+    capsule = torch._C._to_dlpack(tensor)
+    device = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + DL_DEVICE_OFFSET)
+    device[0], device[1] = device_type, 0
+    return torch._C._from_dlpack(capsule)
+
+
+def bytes_of(host: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(host)
+
+
+def block_of(storage: Any) -> Block:
+    try:
+        return storage._block
+    except AttributeError:
+        # torch's C++ made this storage around memory that we own, as it does to save one.
+        host = torch._C._construct_storage_from_data_pointer(
+            storage.data_ptr(), torch.device("cpu"), storage.nbytes()
+        )
+        storage._block = Block(host, {})
+        return storage._block
+
+
+def host_alias(tensor: Tensor) -> Tensor:
+    """A host tensor on the memory of a device tensor."""
+    block = block_of(tensor.untyped_storage())
+    base = block.bases.get(tensor.dtype)
+    if base is None:
+        base = block.bases[tensor.dtype] = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(block.host)
+    try:
+        alias = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    except RuntimeError:
+        raise RuntimeError(
+            f"a lab tensor of shape {tuple(tensor.shape)} was used after its storage was freed "
+            f"(the storage now has {block.host.nbytes()} bytes)"
+        ) from None
+    if tensor.is_conj():
+        torch._C._set_conj(alias, True)
+    if tensor.is_neg():
+        torch._C._set_neg(alias, True)
+    return alias
+
+
+def adopt(result: Tensor) -> Tensor:
+    """Make a fresh host tensor a device tensor."""
+    host: Any = result.untyped_storage()
+    if result.storage_offset() or result.is_conj() or hasattr(host, "_on_lab"):
+        result = result.clone()  # the two storages must match byte for byte, and one to one
+        host = result.untyped_storage()
+    host._on_lab = True
+    tensor = relabel(result, DL_LAB)
+    storage: Any = tensor.untyped_storage()
+    storage._block = Block(host, {result.dtype: result})
+    account.charge(storage, storage.nbytes())
+    return tensor
+
+
+def new_storage(nbytes: int) -> UntypedStorage:
+    return adopt(torch.empty(nbytes, dtype=torch.uint8, device="cpu")).untyped_storage()
+
+
+def rebind(storage: Any, host: Any) -> None:
+    """Move a device storage, with all its views, to other host memory."""
+    if storage.nbytes() and host.nbytes():  # torch swaps only with an empty or an equally large storage
+        storage._swap_data_ptr_(new_storage(0))
+    storage._swap_data_ptr_(relabel(bytes_of(host), DL_LAB).untyped_storage())
+    host._on_lab = True
+    storage._block = Block(host, {})
+
+
+def resize(storage: UntypedStorage, nbytes: int) -> None:
+    """The old host memory is dropped, not resized, because gloo may still be writing to it."""
+    if nbytes == storage.nbytes():
+        return
+    memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+    account.charge(storage, nbytes)
+    if kept := min(nbytes, storage.nbytes()):
+        memory[:kept] = bytes_of(block_of(storage).host)[:kept]
+    rebind(storage, memory.untyped_storage())
+
+
+def pin(tensor: Tensor) -> Tensor:
+    """Count a host tensor's storage as page-locked."""
+    storage: Any = tensor.untyped_storage()
+    storage._lab_pinned = True
+    return tensor
+
+
+def is_pinned(tensor: Tensor, device: object = None) -> bool:
+    return hasattr(tensor.untyped_storage(), "_lab_pinned")

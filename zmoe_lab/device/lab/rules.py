@@ -1,0 +1,89 @@
+"""What CUDA does with particular operators: which make the host wait, and how much arithmetic they do."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Rule = Callable[[Sequence[Any], dict[str, Any]], Any]
+
+
+def _always(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return True
+
+
+def _index_waits(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """A mask has to be counted, and an index on the host has to be copied over."""
+    indices = [index for index in args[1] if index is not None]
+    masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
+    if len(args) > 2 and len(indices) == len(masks) == 1 and not masks[0].is_cpu:
+        value, accumulate = args[2], len(args) > 3 and args[3]
+        if not accumulate and (not isinstance(value, Tensor) or value.is_cpu):
+            return False  # `x[mask] = 0` becomes a masked_fill
+    return bool(masks) or any(index.is_cpu and index.dim() for index in indices)
+
+
+def _last_is_on_device(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return isinstance(args[-1], Tensor) and not args[-1].is_cpu
+
+
+# The host needs a value from the device: the result itself, its size, or an argument.
+WAITS: dict[str, Rule] = {
+    **dict.fromkeys(
+        (
+            *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"),
+            *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
+        ),
+        _always,
+    ),
+    "index": _index_waits,
+    "_index_put_impl_": _index_waits,
+    "masked_fill_": _last_is_on_device,
+    "index_fill_": _last_is_on_device,
+    "repeat_interleave": lambda args, kwargs: kwargs.get("output_size") is None,
+    "histc": lambda args, kwargs: not any(args[2:4]),  # with no range given, it looks for one
+}
+WAIT_NAMES = {"_local_scalar_dense": "item", "_index_put_impl_": "index_put", "_unique2": "unique"}
+
+# Arguments that may stay on the host although they are no scalars.
+HOST_ARGUMENTS = {
+    "index": "indices",
+    "_index_put_impl_": "indices",
+    "_foreach_addcdiv": "scalars",
+    "_foreach_addcdiv_": "scalars",
+    "_foreach_addcmul": "scalars",
+    "_foreach_addcmul_": "scalars",
+}
+
+NO_KERNEL = {"empty", "empty_strided", "resize_", "_local_scalar_dense", "is_set_to", "_efficientzerotensor"}
+
+# These touch only some rows of their first argument, so its size says nothing about their cost.
+PARTIAL = {
+    *("index", "index_select", "gather", "embedding", "take"),
+    *("_index_put_impl_", "index_add_", "index_copy_", "scatter_", "scatter_add_"),
+}
+
+
+def _product(left: int) -> Callable[[Sequence[Any], Any], int]:
+    return lambda args, result: 2 * args[left].numel() * args[left + 1].shape[-1]
+
+
+def _attention(query: int, products: int) -> Callable[[Sequence[Any], Any], int]:
+    return lambda args, result: 2 * products * args[query].numel() * args[query + 1].shape[-2]
+
+
+# Floating-point operations, for the operators that arithmetic can bound.
+FLOPS: dict[str, Callable[[Sequence[Any], Any], int]] = {
+    "mm": _product(0),
+    "bmm": _product(0),
+    "addmm": _product(1),
+    "addmm_": _product(1),
+    "_addmm_activation": _product(1),
+    "baddbmm": _product(1),
+    "baddbmm_": _product(1),
+    "_scaled_dot_product_flash_attention_for_cpu": _attention(0, 2),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention(1, 5),
+    "convolution": lambda args, result: 2 * result.numel() * args[1].shape[1:].numel(),
+    "convolution_backward": lambda args, result: 4 * args[0].numel() * args[2].shape[1:].numel(),
+}

@@ -1,0 +1,48 @@
+"""The methods of `UntypedStorage` that need an allocator, which a device written in Python cannot have."""
+
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from zmoe_lab.device.lab import memory
+from zmoe_lab.device.lab.machine import machine
+
+_Base: Any = torch._C.StorageBase
+
+
+def _is_lab(device: Any) -> bool:
+    """A bare number means the accelerator, which is now `lab`."""
+    return device is not None and torch.device(device).type == "lab"
+
+
+def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
+    if not _is_lab(kwargs.get("device")):
+        return _Base.__new__(cls, *args, **kwargs)
+    host = UntypedStorage(*args)
+    return memory.adopt(memory.bytes_of(host)).untyped_storage()
+
+
+def _new_empty(storage: Any) -> Any:
+    return memory.new_storage(0) if _is_lab(storage.device) else _Base.new(storage)
+
+
+def _resize(storage: Any, nbytes: int) -> Any:
+    if not _is_lab(storage.device):
+        return _Base.resize_(storage, nbytes)
+    if machine.flights.on_device and machine.checking and nbytes != storage.nbytes():
+        everything = memory.bytes_of(memory.block_of(storage).host)
+        # The copy stream tells the allocator what it uses, so only collectives are at risk.
+        machine.flights.check_device("resizing a storage", [], [everything], lane="copy")
+    memory.resize(storage, nbytes)
+    return storage
+
+
+def restore(storage: Any, location: str) -> Any:
+    """For `torch.load`."""
+    return (
+        UntypedStorage(storage.nbytes(), device="lab").copy_(storage) if location.startswith("lab") else None
+    )
+
+
+METHODS = {"__new__": staticmethod(_new), "new": _new_empty, "resize_": _resize}
