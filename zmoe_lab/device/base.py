@@ -31,6 +31,7 @@ class Accelerator:
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self.hooks = observer.hooks  # host waits, transfers, kernels and collectives of this process
+        self.collective_hooks = observer.collective_hooks  # cheap enough to listen to all the time
 
     @property
     def current_label(self) -> str:
@@ -103,10 +104,10 @@ class Accelerator:
 
     def run_collective(self, call: Collective) -> Any:
         """Make a `torch.distributed` call. It is timed as the host sees it: from the call to its wait."""
-        if not self.hooks or observer.hidden:
-            return call.start()
         start_us = self.now_us()
         number = call.announce(start_us)
+        if number is None:
+            return call.start()
 
         def finished() -> None:
             self.hooks.emit(CollectiveTimed(number, start_us, self.now_us()))

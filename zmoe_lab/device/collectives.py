@@ -81,8 +81,11 @@ class Collective:
         description = self.group.group_desc
         return "world" if description == "default_pg" else description
 
-    def announce(self, now_us: float, idle_device: str = "cpu") -> int:
-        """Tell the listeners, and return the number under which they know it."""
+    def announce(self, now_us: float, idle_device: str = "cpu") -> int | None:
+        """Tell the listeners. Returns the call's number if any of them wants its times too."""
+        traced = observer.hooks and not observer.hidden
+        if not (traced or observer.collective_hooks):
+            return None
         reads, writes = self.operands()
         numel, nbytes = self.size(reads, writes)
         sample = next(iter(reads + writes), None)
@@ -103,6 +106,9 @@ class Collective:
             issue_us=now_us,
             site=call_site(),
         )
+        observer.collective_hooks.emit(event)
+        if not traced:
+            return None
         observer.hooks.emit(event)
         return event.id
 

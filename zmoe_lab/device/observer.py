@@ -16,6 +16,7 @@ class Observer:
 
     def __init__(self) -> None:
         self.hooks = Hooks()
+        self.collective_hooks = Hooks()  # `CollectiveStarted` alone, hidden ones too: for hang reports
         self.label = ""  # what the collectives being started are for
         self.hidden = False  # a tracer is doing its own reads
 

@@ -106,7 +106,7 @@ class LabWork(WatchedWork):
 
 def run_on_device(call: Collective) -> Any:
     reads, writes = call.operands()
-    number = call.announce(machine.clock.now_us, "lab") if observer.hooks and not observer.hidden else None
+    number = call.announce(machine.clock.now_us, "lab")
     _check_operands(call, reads + writes)
     # Point-to-point calls overtake each other. A group's collectives run in order.
     lane = object() if call.op in ("send", "recv") else id(call.group)
@@ -149,10 +149,10 @@ def _joined(flight: Flight, end_us: float, is_control: bool) -> None:
 
 def run_on_host(call: Collective) -> Any:
     """Host tensors on a gloo group. The device takes no part, so it is the host that waits."""
+    number = call.announce(machine.clock.now_us)
     if observer.hidden:
         return call.start()
     reads, writes = call.operands()
-    number = call.announce(machine.clock.now_us) if observer.hooks else None
     if machine.strict:
         machine.flights.check_host(call.op, reads, writes)
     work = call.start()
