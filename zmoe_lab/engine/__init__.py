@@ -1,0 +1,8 @@
+"""The engine: a config in, a training step out."""
+
+from zmoe_lab.comm import init_distributed
+from zmoe_lab.engine.engine import Engine
+from zmoe_lab.engine.initialize import initialize
+from zmoe_lab.engine.parts import Parts
+
+__all__ = ["Engine", "Parts", "init_distributed", "initialize"]

@@ -1,0 +1,6 @@
+"""Mixture of experts: the gate chooses, dispatch carries tokens there and back, the layer joins them."""
+
+from zmoe_lab.moe.layer import MoE
+from zmoe_lab.moe.utils import split_params_into_different_moe_groups_for_optimizer
+
+__all__ = ["MoE", "split_params_into_different_moe_groups_for_optimizer"]

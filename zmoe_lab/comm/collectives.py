@@ -1,0 +1,71 @@
+"""The collectives that the engine uses. All but `broadcast` start at once and finish in `wait`.
+
+A `matrix` has one row per rank of the group.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zmoe_lab.comm.groups import Group
+
+
+@dataclass
+class Pending:
+    """A collective in flight. Leave its tensors alone until `wait` returns."""
+
+    work: Any = None
+    then: Callable[[], object] | None = None
+
+    def wait(self) -> None:
+        """On an accelerator this holds back the compute stream, not the host."""
+        if self.work is not None:
+            self.work.wait()
+        if self.then is not None:
+            self.then()
+        self.work = self.then = None
+
+
+def broadcast(tensor: Tensor, group: Group, source: int = 0) -> None:
+    """Every rank gets the tensor of the group's member number `source`."""
+    if group.size > 1 and tensor.numel():
+        dist.broadcast(tensor, group.ranks[source], group=group.handle)
+
+
+def all_reduce(tensor: Tensor, group: Group) -> Pending:
+    """Every rank gets the sum."""
+    if group.size == 1:
+        return Pending()
+    return Pending(dist.all_reduce(tensor, group=group.handle, async_op=True))
+
+
+def reduce_scatter(out: Tensor, matrix: Tensor, group: Group) -> Pending:
+    """Member r gets the sum of everyone's row r. `out` may be this rank's own row."""
+    if group.size == 1:
+        out.copy_(matrix[0])
+        return Pending()
+    if matrix.is_cpu:
+        # gloo's reduce-scatter is an all-reduce in disguise. Trading rows moves half the bytes.
+        rows = torch.empty_like(matrix)
+        work = dist.all_to_all_single(rows, matrix, group=group.handle, async_op=True)
+        return Pending(work, lambda: torch.sum(rows, dim=0, out=out))
+    return Pending(dist.reduce_scatter_tensor(out, matrix.view(-1), group=group.handle, async_op=True))
+
+
+def all_gather(matrix: Tensor, group: Group) -> Pending:
+    """Member r has filled row r; every rank gets all the rows, in place."""
+    if group.size == 1 or not matrix.numel():
+        return Pending()
+    own = matrix[group.index]
+    return Pending(dist.all_gather_into_tensor(matrix.view(-1), own, group=group.handle, async_op=True))
+
+
+def all_to_all(
+    out: Tensor, rows: Tensor, receive: Sequence[int], send: Sequence[int], group: Group
+) -> Pending:
+    """Member r gets the next `send[r]` of this rank's rows, and gives `receive[r]` of its own."""
+    return Pending(dist.all_to_all_single(out, rows, list(receive), list(send), group.handle, async_op=True))

@@ -1,0 +1,40 @@
+"""Join the job that this process belongs to, or be a job of one."""
+
+import os
+import socket
+from typing import Any
+
+import torch.distributed as dist
+
+from zmoe_lab import device as devices
+
+
+def init_distributed(device: Any = None) -> devices.Accelerator:
+    """Select the device and make `torch.distributed` ready, if nobody has yet."""
+    accelerator = devices.select(device)
+    if dist.is_initialized():
+        return accelerator
+    if "RANK" in os.environ and "MASTER_ADDR" in os.environ:  # set by torchrun and its kin
+        if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE"):
+            listen_on_loopback()
+        dist.init_process_group(accelerator.backend)
+    else:
+        listen_on_loopback()
+        dist.init_process_group(accelerator.backend, store=dist.HashStore(), rank=0, world_size=1)
+    return accelerator
+
+
+def listen_on_loopback() -> None:
+    """Keep gloo off the network, unless the user chose an interface."""
+    names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    if names:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", names[0])
+
+
+def rank() -> int:
+    """This process's rank. Under torchrun it is known before the job is joined, as a model needs it."""
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))

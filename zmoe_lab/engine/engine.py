@@ -1,0 +1,208 @@
+"""The training step. Start reading here: `forward`, `backward` and `step` tell the whole story."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from zmoe_lab import events
+from zmoe_lab.comm import world
+from zmoe_lab.device import Accelerator
+from zmoe_lab.engine.config import Config
+from zmoe_lab.engine.parts import Parts
+from zmoe_lab.engine.queries import Queries
+from zmoe_lab.engine.settings import Settings
+from zmoe_lab.moe import MoE
+from zmoe_lab.optim import LossScaler
+from zmoe_lab.zero.memory import MemoryMeter, ModelState
+from zmoe_lab.zero.model import ShardedModel, owner_of
+from zmoe_lab.zero.norm import local_shares
+from zmoe_lab.zero.shard import Shard
+from zmoe_lab.zero.sums import GradientSums
+
+
+class Engine(Queries, nn.Module):
+    """Made by `initialize`. Attributes that it lacks, such as `generate`, are looked up on the model."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        lr_scheduler: Any,
+        config: Config,
+        settings: Settings,
+        parts: Parts,
+        accelerator: Accelerator,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
+        self.config, self.settings, self.parts = config, settings, parts
+        self.accelerator, self.device = accelerator, accelerator.device
+        self.global_rank, self.world_size = world.rank(), world.size()
+        self.hooks = events.Hooks()
+        self.scaler = LossScaler(**asdict(settings.loss_scale))
+        self.global_steps = self.skipped_steps = 0
+        self.micro = 0  # the micro-batch within the accumulation window
+        self._forced_boundary: bool | None = None
+        self._norm: float | None = None
+
+        accumulates = settings.accumulation_steps > 1
+        sums = GradientSums(
+            settings.zero, accelerator, accumulates, settings.communication_dtype, settings.accumulation_dtype
+        )
+        self.zero = ShardedModel(
+            module, settings.dtype, settings.zero, sums, parts.bucket_rule, accelerator, self.hooks
+        )
+        self.shards = self.zero.shards
+        self._meter = MemoryMeter(self.zero)
+        if optimizer is not None:
+            self.zero.train_with(optimizer)
+        for name, layer in module.named_modules():
+            if isinstance(layer, MoE):
+                layer.attach(name or "MoE", self.hooks, parts.gate)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        dtype, autocast_dtype = self.settings.dtype, self.settings.autocast_dtype
+        if self.settings.cast_inputs:
+            args, kwargs = tree_map_only(
+                Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs)
+            )
+        # Autocast's cache would keep a whole copy of every weight alive, which defeats stage 3.
+        autocast = (
+            torch.autocast(self.device.type, autocast_dtype, cache_enabled=False) if autocast_dtype else None
+        )
+        with self._phase("forward"), autocast or nullcontext():
+            try:
+                return self.module(*args, **kwargs)
+            finally:
+                self.zero.visits.unwind()
+
+    def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        """Add this micro-batch's gradient to the window's. Do not divide the loss yourself.
+
+        With `scale_wrt_gas=False` the micro-batches are summed instead of averaged. Returns the loss's
+        share of the window's objective, as DeepSpeed does.
+        """
+        self._require_optimizer()
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise ValueError(
+                "engine.backward needs a one-element loss tensor, computed with gradients enabled."
+            )
+        steps = self.settings.accumulation_steps if scale_wrt_gas else 1
+
+        def divisor_of(shard: Shard) -> float:
+            return self.parts.divisor(self.world_size, shard.layout.ep_size, steps, shard.kind == "expert")
+
+        scale = self.zero.loss_scale = self.scaler.scale
+        with self._phase("backward", loss):
+            try:
+                scaled = loss if scale == 1 else loss.float() * scale  # lifts fp16 gradients clear of zero
+                self.zero.backward(scaled, divisor_of, self.is_gradient_accumulation_boundary(), retain_graph)
+            except BaseException:
+                self._start_window()  # half a backward pass must never reach the optimizer
+                raise
+        return loss.detach() / steps if steps > 1 else loss
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Call after every `backward`. The weights change only at the end of an accumulation window."""
+        self._require_optimizer()
+        if not self.is_gradient_accumulation_boundary():
+            self.micro += 1
+            return
+        if not self.zero.reducer.is_reduced:
+            raise RuntimeError(
+                "engine.step() has no gradient to apply: call engine.backward(loss) before each step."
+            )
+
+        with self._phase("step"):
+            scale, limit = self.zero.loss_scale, self.settings.gradient_clipping
+            norm = self._norm = self._global_norm() / scale
+            # One non-finite element on any rank spoils the norm on all, so they skip together.
+            finite = self._is_usable(norm)
+            clip = self.parts.clip(norm, limit) if finite and limit > 0 else 1.0
+            self.hooks.emit(events.NormComputed(norm, limit, clip, scale))
+            if finite:
+                self.zero.update(grad_scale=clip / scale)
+                self.hooks.emit(events.WeightsUpdated())
+                if self.lr_scheduler is not None:
+                    self.lr_scheduler.step(**(lr_kwargs or {}))
+            self.scaler.update(not finite)
+            if not finite:
+                self.skipped_steps += 1
+                self.hooks.emit(events.StepSkipped(scale, self.scaler.scale))
+        self.global_steps += 1
+        self._start_window()
+
+    def _global_norm(self) -> float:
+        reducer = self.zero.reducer
+        reducer.sums.settle()
+        with self.accelerator.label("norm"):
+            norm = self.parts.norm(local_shares(reducer.buckets), self.device)
+        return float(norm)  # the step's one wait for the device: the host decides whether to skip
+
+    def _is_usable(self, norm: float) -> bool:
+        return math.isfinite(norm)
+
+    def _start_window(self) -> None:
+        self.micro = 0
+        self.zero.end_window()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Does nothing: `step` clears the gradients when their window ends."""
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` will change the weights."""
+        if self._forced_boundary is not None:
+            return self._forced_boundary
+        return self.micro + 1 >= self.settings.accumulation_steps
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Decide yourself, before each `backward`, whether it ends the window. None goes back to counting."""
+        self._forced_boundary = is_boundary
+
+    def get_global_grad_norm(self) -> float | None:
+        """The last optimizer step's norm, before clipping; None until there has been one."""
+        return self._norm
+
+    def memory(self) -> dict[str, ModelState]:
+        """This rank's bytes of model state, on the "device" and on the "host"."""
+        return self._meter.read()
+
+    def subscribe(self, callback: Callable[[events.Event], object]) -> Callable[[], None]:
+        """Call `callback` with every event of the engine and its device. Returns the function that ends this."""
+        endings = self.hooks.subscribe(callback), self.accelerator.hooks.subscribe(callback)
+
+        def unsubscribe() -> None:
+            for end in endings:
+                end()
+
+        return unsubscribe
+
+    @contextmanager
+    def _phase(self, phase: events.Phase, loss: Tensor | None = None) -> Iterator[None]:
+        self.hooks.emit(events.PhaseStarted(phase, self.global_steps, self.micro, loss))
+        yield
+        self.hooks.emit(events.PhaseEnded(phase, self.global_steps, self.micro))
+
+    def _require_optimizer(self) -> None:
+        if self.optimizer is None:
+            raise RuntimeError(
+                'This engine cannot train: pass an optimizer to initialize, or add "optimizer" to the config.'
+            )
+        if owner_of(self.zero.trained[0].param) is not self.zero:
+            raise RuntimeError(
+                "A later call of initialize took this engine's model over. Use the engine that it returned."
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module":
+                raise
+            return getattr(self.module, name)

@@ -1,0 +1,180 @@
+"""A model under ZeRO: its shards, and the pieces that gather, reduce and update them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from zmoe_lab.comm import collectives, control
+from zmoe_lab.comm.layout import Layout, module_layouts
+from zmoe_lab.device import Accelerator
+from zmoe_lab.events import Hooks
+from zmoe_lab.zero import gather
+from zmoe_lab.zero.buckets import BucketRule, plan_buckets
+from zmoe_lab.zero.reducer import Reducer
+from zmoe_lab.zero.replay import Replay
+from zmoe_lab.zero.settings import ZeroSettings
+from zmoe_lab.zero.shard import Shard, replace_data
+from zmoe_lab.zero.sums import GradientSums
+from zmoe_lab.zero.survey import Survey, survey
+from zmoe_lab.zero.update import Updater
+from zmoe_lab.zero.visits import Visits
+
+_owners: WeakValueDictionary[int, "ShardedModel"] = WeakValueDictionary()
+
+
+def owner_of(param: Tensor) -> "ShardedModel | None":
+    """The sharded model that `param` belongs to, if any."""
+    return _owners.get(id(param))
+
+
+class ShardedModel:
+    def __init__(
+        self,
+        module: nn.Module,
+        dtype: torch.dtype | None,
+        settings: ZeroSettings,
+        sums: GradientSums,
+        bucket_rule: BucketRule,
+        accelerator: Accelerator,
+        hooks: Hooks,
+    ) -> None:
+        self.module, self.settings, self.accelerator, self.hooks = module, settings, accelerator, hooks
+        self.reducer = Reducer(settings, sums, accelerator, hooks)
+        self.visits = Visits(settings, accelerator, hooks)
+        self.updater: Updater | None = None
+        self.shards: dict[str, Shard] = {}
+        self.shard_of: dict[int, Shard] = {}  # by the parameter's id
+        self.trained: list[Shard] = []
+        self.loss_scale = 1.0  # what the gradients of this window are still multiplied by
+        self._bucket_rule = bucket_rule
+        self._divisor_of: Callable[[Shard], float] | None = None  # set during backward
+
+        # One parameter at a time, so that at stage 3 the model is never whole on the device.
+        layouts = module_layouts(module)
+        for prefix, owner in module.named_modules():
+            for name, param in owner.named_parameters(prefix, recurse=False):
+                if id(param) not in self.shard_of:  # a tied parameter has one shard, under its first name
+                    self._add(name, param, layouts[owner], dtype)
+        self._place_buffers(layouts, dtype)
+        self._handles = self.visits.watch(module) if settings.stage == 3 else []
+
+    def _add(self, name: str, param: nn.Parameter, layout: Layout, dtype: torch.dtype | None) -> None:
+        shard = Shard(name, param, _cast(param.detach(), dtype), layout, self.settings, self.accelerator)
+        self.shards[name] = self.shard_of[id(param)] = shard
+        _owners[id(param)] = self
+        if shard.transient:
+            self.visits.add(shard)
+
+    def _place_buffers(self, layouts: dict[nn.Module, Layout], dtype: torch.dtype | None) -> None:
+        placed: dict[Tensor, Tensor] = {}
+        for owner, layout in layouts.items():
+            for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
+                if buffer not in placed:
+                    placed[buffer] = _cast(buffer, dtype).to(self.accelerator.device).contiguous()
+                    collectives.broadcast(
+                        placed[buffer].view(-1).view(torch.uint8), layout.holders("gathers")
+                    )
+                setattr(owner, name, placed[buffer])
+
+    def train_with(self, optimizer: torch.optim.Optimizer) -> None:
+        self.updater = Updater(optimizer, self.shard_of, self.settings.offload_optimizer, self.accelerator)
+        self.trained = [shard for shard in self.shards.values() if shard.master is not None]
+        for shard in self.shards.values():
+            if shard.param.requires_grad:
+                hook = partial(self._on_gradient, shard)
+                self._handles.append(shard.param.register_post_accumulate_grad_hook(hook))
+
+    def backward(
+        self, loss: Tensor, divisor_of: Callable[[Shard], float], last: bool, retain_graph: bool
+    ) -> None:
+        """Run backward, sending buckets as they fill. `last` marks the end of an accumulation window."""
+        graph = survey(loss, {id(shard.param): position for position, shard in enumerate(self.trained)})
+        marks = self.visits.tape.marks_for(graph) if self.settings.stage == 3 else []
+        outline = control.fingerprint(graph.outline([mark.number for mark in marks]))
+        outlines = control.meet(f"starts backward through {len(graph.all_to_alls)} all-to-alls", outline)
+        alike, hidden = len(set(outlines)) == 1, bool(graph.checkpoints)
+        if not self.reducer.buckets:
+            self._plan(graph)
+
+        expected = self.trained if hidden else [self.trained[position] for position in graph.arrivals]
+        self.reducer.begin(
+            set(expected), sends=last or self.settings.stage >= 2, may_wait=alike and not hidden
+        )
+        with ExitStack() as cleanup:
+            cleanup.callback(self._end_backward)
+            self._divisor_of = divisor_of
+            self.visits.replay = Replay(marks, graph, self.visits.residency, checked=hidden or not alike)
+            for node in graph.checkpoints if alike else ():
+                cleanup.enter_context(node.register_hook(lambda *_: self.reducer.land_what_all_have_sent()))
+            self.accelerator.backward(loss, retain_graph)
+            self.visits.replay.finish()
+        self.reducer.finish()
+
+    def _plan(self, graph: Survey) -> None:
+        """Pack buckets in the order of rank 0's first backward pass."""
+        last_built_first = list(reversed(range(len(self.trained))))
+        seen = [] if graph.checkpoints else graph.order
+        order = control.exchange(list(dict.fromkeys([*seen, *last_built_first])))[0]
+        shards = [self.trained[position] for position in order]
+        self.reducer.adopt(plan_buckets(shards, self.settings.reduce_bucket_size, self._bucket_rule))
+
+    def _on_gradient(self, shard: Shard, param: Tensor) -> None:
+        grad, param.grad = param.grad, None  # this is why `param.grad` is None under ZeRO
+        if self._divisor_of is None:
+            raise RuntimeError(
+                "Call engine.backward(loss), not loss.backward(): the engine must reduce the gradients."
+            )
+        if grad is not None and shard.master is not None:
+            self.reducer.fill(shard, grad, self._divisor_of(shard))
+
+    def _end_backward(self) -> None:
+        self.visits.unwind()
+        if self.visits.replay is not None:
+            self.visits.replay.close()
+        self._divisor_of = self.visits.replay = None
+
+    def update(self, grad_scale: float) -> None:
+        """Step the optimizer on this rank's chunks, then bring every working copy up to date."""
+        assert self.updater is not None
+        self.updater.step(grad_scale)
+        self.publish(self.trained)
+
+    def publish(self, shards: Sequence[Shard]) -> None:
+        """Spread new weights from the updater's outputs to every rank's working copy."""
+        if self.updater is not None:
+            self.updater.deliver([shard for shard in shards if shard.master is not None])
+        self.visits.residency.release_idle(kept_too=True)
+        held = [shard for shard in shards if shard.transient and self.visits.residency.is_held(shard)]
+        for shard in held:
+            shard.whole[shard.index].copy_(shard.piece)
+        whole = [shard for shard in shards if not shard.transient]
+        gather.refresh([*whole, *held], self.settings.allgather_bucket_size, self.accelerator)
+
+    def end_window(self) -> None:
+        self.reducer.clear()
+        self.visits.tape.marks.clear()
+
+    def whole(self, shards: Sequence[Shard]) -> AbstractContextManager[None]:
+        """A context in which these parameters have their full working weights, at any stage."""
+        transient = [shard for shard in dict.fromkeys(shards) if shard.transient]
+        return self.visits.whole(transient) if transient else nullcontext()
+
+    def dissolve(self) -> None:
+        """Turn the module back into a plain one, whole on the host. All ranks must call this together."""
+        for handle in self._handles:
+            handle.remove()
+        for shard in self.shards.values():
+            if shard.transient:
+                self.visits.residency.hold([shard])
+            replace_data(shard.param, shard.param.detach().to("cpu", copy=True))
+            shard.whole = shard.piece = shard.whole.new_empty(0)
+            del _owners[id(shard.param)]
+        self.module.to("cpu")  # the buffers
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor

@@ -1,0 +1,93 @@
+"""The optimizer step on one rank's chunks.
+
+Any element-wise optimizer works unchanged: it is simply handed the fp32 masters of this rank's chunks
+in place of the parameters, so its state is sharded, or on the host, without its knowing.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from zmoe_lab.device import Accelerator
+from zmoe_lab.optim import CPUAdam
+from zmoe_lab.zero.shard import Shard, place
+
+# Adam reads the weight, the gradient and two moments, and writes all but the gradient.
+_BYTES_STREAMED_PER_ELEMENT = 7 * 4
+
+
+class Updater:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        shard_of: dict[int, Shard],
+        offload: bool,
+        accelerator: Accelerator,
+    ) -> None:
+        self.optimizer, self._accelerator = optimizer, accelerator
+        self._on_host = offload and accelerator.device.type != "cpu"
+        self.masters: dict[Shard, Tensor] = {}
+        # The new weights in the working type, next to the master: the piece itself, or its stopover.
+        self.outputs: dict[Shard, Tensor] = {}
+        for group in optimizer.param_groups:
+            shards = [shard_of[id(param)] for param in group["params"]]
+            if "param_names" in group:
+                group["param_names"] = [shard.name for shard in shards if shard.param.requires_grad]
+            group["params"] = [self._adopt(shard) for shard in shards if shard.param.requires_grad]
+
+    def _adopt(self, shard: Shard) -> Tensor:
+        piece, accelerator = shard.piece, self._accelerator
+        beside_piece = piece.is_cpu == (self._on_host or accelerator.device.type == "cpu")
+        is_fp32 = shard.dtype == torch.float32
+        master = (
+            piece if is_fp32 and beside_piece else place(piece, torch.float32, self._on_host, accelerator)
+        )
+        if not is_fp32:
+            self.outputs[shard] = (
+                piece if beside_piece else place(piece, shard.dtype, self._on_host, accelerator)
+            )
+        self.masters[shard] = shard.master = master
+
+        for key, value in self.optimizer.state.pop(shard.param, {}).items():  # Adagrad starts with some
+            if isinstance(value, Tensor) and key != "step" and value.shape == shard.shape:
+                value = shard.padded(value)[shard.index].to(master, copy=True)
+            self.optimizer.state[master][key] = value
+        return master
+
+    def step(self, grad_scale: float) -> None:
+        """Update the masters from `grad_scale` times the gradients, and round them into the outputs."""
+        grads = {master: shard.grad for shard, master in self.masters.items() if shard.grad is not None}
+        if not self._on_host:
+            self._step(grads, grad_scale)
+            return
+        self._accelerator.check_host_access([*grads, *grads.values(), *self.outputs.values()], write=True)
+        nbytes = _BYTES_STREAMED_PER_ELEMENT * sum(map(len, grads))
+        with self._accelerator.host_work(type(self.optimizer).__name__, nbytes):
+            self._step(grads, grad_scale)
+
+    def _step(self, grads: dict[Tensor, Tensor], grad_scale: float) -> None:
+        copies = {self.masters[shard]: output for shard, output in self.outputs.items()}
+        if isinstance(self.optimizer, CPUAdam):  # its kernel does all of the below in one pass
+            self.optimizer.step(grads=grads, grad_scale=grad_scale, copies=copies)
+            return
+        widened = [grad.float() for grad in grads.values()]
+        if grad_scale != 1:
+            torch._foreach_mul_(widened, grad_scale)
+        for master, grad in zip(grads, widened, strict=True):
+            master.grad = grad
+        self.optimizer.step()
+        for master in grads:
+            master.grad = None
+        if copies:
+            torch._foreach_copy_(list(copies.values()), list(copies))
+
+    def deliver(self, shards: Sequence[Shard]) -> None:
+        """Bring the new weights to the pieces that live on the other side of the bus."""
+        last_copy = None
+        for shard in shards:
+            output = self.outputs.get(shard, self.masters[shard])
+            if output is not shard.piece:
+                last_copy = self._accelerator.copy_async(shard.piece, output)
+        if last_copy is not None:
+            last_copy.wait()

@@ -1,0 +1,141 @@
+"""Stage 3: gather a module's parameters when it runs, in forward and again in backward.
+
+Forward hooks hold the parameters for the length of each module call, and note the call on a tape,
+stamped with autograd's sequence numbers. Backward runs its nodes in falling sequence number, so it
+plays the tape in reverse: gather where a call ended, release where it began.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.hooks import RemovableHandle
+
+from zmoe_lab.device import Accelerator
+from zmoe_lab.events import Hooks
+from zmoe_lab.zero.gather import Gatherer
+from zmoe_lab.zero.replay import Replay, Tape, Visit
+from zmoe_lab.zero.residency import Residency
+from zmoe_lab.zero.settings import ZeroSettings
+from zmoe_lab.zero.shard import Shard
+
+
+@dataclass
+class ForwardPass:
+    """One outermost call. The last one of the same module is the best guess at what it will use."""
+
+    predicted: list[Shard]
+    used: list[Shard]
+    remaining: int  # elements still to be used, as far as is known
+    on_track: bool = True
+
+    def use(self, shards: Sequence[Shard]) -> Iterator[Shard]:
+        """Note that `shards` are used now, and return those that should follow."""
+        done = len(self.used)
+        self.on_track &= self.predicted[done : done + len(shards)] == list(shards)
+        self.used += shards
+        self.remaining -= sum(shard.numel for shard in shards)
+        return islice(self.predicted if self.on_track else (), len(self.used), None)
+
+
+class Visits:
+    def __init__(self, settings: ZeroSettings, accelerator: Accelerator, hooks: Hooks) -> None:
+        self.residency = Residency(settings, Gatherer(accelerator, hooks, self._on_use))
+        self.tape = Tape()
+        self.replay: Replay | None = None  # set during backward
+        self._shards: dict[int, Shard] = {}
+        self._calls: list[Visit] = []  # the modules that are running, outermost first
+        self._last_order: dict[str, list[Shard]] = {}
+        self._forward = ForwardPass([], [], 0)
+
+    def add(self, shard: Shard) -> None:
+        self._shards[id(shard.param)] = shard
+        self.residency.add(shard)
+
+    def watch(self, model: nn.Module) -> list[RemovableHandle]:
+        handles = []
+        for name, module in model.named_modules():
+            own = [self._shards[id(p)] for p in module.parameters(recurse=False) if id(p) in self._shards]
+            enter = partial(self._enter, name or "the model", own)
+            handles.append(module.register_forward_pre_hook(enter, prepend=True))
+            handles.append(module.register_forward_hook(self._leave, always_call=True))
+        return handles
+
+    def _enter(self, name: str, shards: list[Shard], module: nn.Module, args: Any) -> None:
+        if not self._calls and self.replay is None:
+            predicted = self._last_order.get(name, [])
+            self._forward = ForwardPass(
+                predicted, [], sum(s.numel for s in predicted or self._shards.values())
+            )
+        visit = Visit(name)
+        self._calls.append(visit)
+        if self.replay is None:
+            self.tape.begin(visit)
+        self._hold(visit, shards)
+
+    def _on_use(self, param: nn.Parameter) -> None:
+        """The running module reached for another module's parameter, as attention layers often do."""
+        if self._calls:
+            self._hold(self._calls[-1], [self._shards[id(param)]])
+
+    def _hold(self, visit: Visit, shards: list[Shard]) -> None:
+        if shards:
+            upcoming = self._forward.use(shards) if self.replay is None else ()
+            self.residency.hold(shards, upcoming, f"gathers {shards[0].name} to call {visit.name}")
+            visit.shards += shards
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        output = _without_views(output, self._calls[-1].shards)
+        self._end_call()
+        return output
+
+    def _end_call(self) -> None:
+        visit = self._calls.pop()
+        if self.replay is not None:  # activation checkpointing repeated the call; its backward is next
+            self.replay.recomputed += visit.shards
+            return
+        self.tape.end(visit)
+        # Before backward is here again, the rest of the model runs forward and backward.
+        distance = 2 * max(self._forward.remaining, 0) if torch.is_grad_enabled() else float("inf")
+        self.residency.let_go(visit.shards, distance)
+        if not self._calls:
+            self._last_order[visit.name] = self._forward.used
+            self.residency.release_idle(kept_too=False)
+
+    def unwind(self) -> None:
+        """End the calls that an interrupt left open; torch runs no hook for it."""
+        while self._calls:
+            self._end_call()
+
+    @contextmanager
+    def whole(self, shards: Sequence[Shard]) -> Iterator[None]:
+        """Hold `shards` for code outside any module. Backward can flow through what it computes."""
+        visit = Visit("GatheredParameters", list(shards))
+        if shards:
+            self.residency.hold(shards, place=f"gathers {shards[0].name} for the user")
+        self.tape.begin(visit)
+        try:
+            yield
+        finally:
+            self.tape.end(visit)
+            self.residency.let_go(shards, spare_views=True)
+
+
+def _without_views(output: Any, shards: Sequence[Shard]) -> Any:
+    """A result that is only a view of a parameter would lose its memory at the release, so copy it."""
+    storages = {shard.whole.untyped_storage()._cdata for shard in shards}
+
+    def is_view(value: object) -> bool:
+        return (
+            isinstance(value, Tensor) and not value.is_sparse and value.untyped_storage()._cdata in storages
+        )
+
+    if not storages or not any(map(is_view, tree_leaves(output))):
+        return output
+    return tree_map_only(Tensor, lambda tensor: tensor.clone() if is_view(tensor) else tensor, output)
