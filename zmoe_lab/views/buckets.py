@@ -1,0 +1,174 @@
+"""When does each gradient leave, and does that overlap backward?"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from zmoe_lab.tables.data import TraceData
+from zmoe_lab.views import intervals, style
+from zmoe_lab.views.bucket_details import draw_flush_list, draw_owners, kind_color
+from zmoe_lab.views.plot import Plot, span
+from zmoe_lab.views.selection import Selection, choose, select, where
+from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Picture, Sheet
+from zmoe_lab.views.style import GREEN, GREY, INK, MUTED, PAPER, RED, RULE, count, tint
+
+QUESTION = "Bucket flushes: when does each gradient leave, and does that overlap backward?"
+
+
+@dataclass(frozen=True)
+class Backward:
+    """One backward pass on one rank. Times are microseconds."""
+
+    micro: int
+    flushes: pd.DataFrame
+    fills: pd.DataFrame
+    busy: tuple[np.ndarray, np.ndarray]  # when the device computed
+    has_kernels: bool  # if not, `busy` is all the time up to the last gradient
+
+
+def micro_batches(at: Selection) -> list[int]:
+    return sorted(at.rows("buckets").micro.unique().tolist())
+
+
+def backward_pass(at: Selection, micro: int | None) -> Backward:
+    micros = micro_batches(at)
+    micro = choose("flush in micro-batch", micro, micros, max(micros, default=0))
+    flushes, fills = where(at.rows("buckets"), micro=micro), where(at.rows("fills"), micro=micro)
+    phase = where(at.rows("phases"), micro=micro, phase="backward")
+    start, end = phase.start_us.min(), phase.end_us.max()
+    kernels = at.rows("kernels")
+    kernels = kernels[(kernels.stream != "host") & kernels.issue_us.between(start, end)]
+    if len(kernels):
+        busy = intervals.merged(kernels.start_us, kernels.end_us)
+    else:
+        arrivals = fills.time_us if len(fills) else flushes.flush_us
+        busy = intervals.merged([np.fmin(start, arrivals.min())], [arrivals.max()])
+    return Backward(micro, flushes.reset_index(drop=True), fills, busy, len(kernels) > 0)
+
+
+def bucket_flushes(
+    trace: TraceData, step: int | None = None, rank: int | None = None, *,
+    micro: int | None = None, upto: int | None = None, bucket: int | None = None,
+) -> Picture:  # fmt: skip
+    """Buckets filling and leaving through one backward pass, by default the step's last.
+
+    `upto` stops the pass after that many gradients. `bucket` is the one whose owners are shown.
+    """
+    at = select(trace, step, rank)
+    if not micro_batches(at):
+        return at.nothing(QUESTION, "buckets", "No gradient bucket was flushed. Did the run call `engine.backward`?")
+    run = backward_pass(at, micro)
+    total = len(run.fills)
+    upto = choose("gradient number", upto, list(range(1, total + 1)), total)
+    newest = run.fills.iloc[upto - 1] if upto < total else None
+    numbers = run.flushes.bucket.tolist()
+    filling = newest.bucket if newest is not None and newest.bucket in numbers else numbers[0]
+    chosen = numbers.index(choose("bucket", bucket, numbers, filling))
+    arrived = run.fills.iloc[:upto]
+    gone = ~run.flushes.bucket.isin(run.fills.bucket.iloc[upto:]).to_numpy()
+    if newest is not None:
+        gone &= ~(run.flushes.flush_us > arrived.time_us.max()).to_numpy() | (run.flushes.bucket == filling)
+
+    sheet = Sheet(QUESTION, 660)
+    _draw_timeline(sheet, at, run, upto, np.asarray(gone))
+    draw_flush_list(sheet, run.flushes, np.asarray(gone), chosen, top=398)
+    draw_owners(sheet, at, run.flushes.iloc[chosen], top=398)
+    headline = _answer(at, run) if newest is None else _progress(run, arrived, int(gone.sum()))
+    return sheet.finish(headline, at.footer(f"micro-batch {run.micro}", timed=True))
+
+
+def _answer(at: Selection, run: Backward) -> str:
+    flushes = run.flushes
+    moved = f" ({style.size(flushes.bytes.sum())})" if (flushes.bytes >= 0).all() else ""
+    sent = f"The gradients leave in {count(len(flushes), 'bucket')}{moved}"
+    if all(len(style.parse_ranks(group)) == 1 for group in flushes.group_ranks.unique()):
+        return f"{sent}, but each has one holder, so nothing travels and there is nothing to overlap"
+    talking = intervals.covered(flushes.start_us, flushes.end_us)
+    if not talking or not len(run.busy[0]):
+        return f"{sent}. This trace does not say how long their collectives took"
+    exposed = intervals.covered(*intervals.outside((flushes.start_us, flushes.end_us), run.busy))
+    hidden = "overlaps backward" if run.has_kernels else "comes before the last gradient"
+    return (
+        f"{sent}: {style.percent(1 - exposed / talking)} of their communication {hidden}, "
+        f"and {style.duration(exposed)} of {at.clock} time does not"
+    )
+
+
+def _progress(run: Backward, arrived: pd.DataFrame, gone: int) -> str:
+    newest = arrived.iloc[-1]
+    held = where(arrived, bucket=newest.bucket).numel.sum()
+    capacity = where(run.flushes, bucket=newest.bucket).capacity.max()
+    room = f" (the limit is {capacity:,})" if capacity > 0 else ""
+    return (
+        f"Gradient {len(arrived)} of {len(run.fills)} brings {newest.kind} bucket {newest.bucket} to {held:,} "
+        f"elements{room}; {gone} of {count(len(run.flushes), 'bucket')} sent. It is {newest.parameter}"
+    )
+
+
+def _draw_timeline(sheet: Sheet, at: Selection, run: Backward, upto: int, gone: np.ndarray) -> None:
+    flushes = run.flushes
+    times = np.r_[run.fills.time_us, flushes.flush_us, flushes.end_us, *run.busy]
+    sheet.title(LEFT, TOP + 2, "Backward, gradient by gradient", "a layer in a bucket is one parameter")
+    if not np.isfinite(times).any():
+        sheet.notice(LEFT, TOP + 20, RIGHT - LEFT, 230, "This trace has no times for its buckets.")
+        return
+    zero = np.nanmin(times)
+    limits = span((times - zero) / 1e3, margin=0.01)
+    plot = Plot(sheet, 140, TOP + 22, RIGHT - 140, 204, limits)
+
+    def ms(microseconds: object) -> np.ndarray:
+        return (np.asarray(microseconds, float) - zero) / 1e3
+
+    now = run.fills.time_us.iloc[:upto].max() if upto < len(run.fills) else np.inf
+    sheet.text(LEFT, plot.top + 9, "backward")
+    plot.stretches(ms(run.busy[0]), ms(run.busy[1]), plot.top, plot.top + 18, tint(GREEN))
+    begun = run.busy[0] < now
+    plot.stretches(ms(run.busy[0][begun]), ms(np.minimum(run.busy[1][begun], now)), plot.top, plot.top + 18, GREEN)
+
+    fills = run.fills.assign(time_ms=ms(run.fills.time_us), arrived=np.arange(len(run.fills)) < upto)
+    last_fill = flushes.bucket.map(fills.groupby("bucket").time_us.max())
+    leaves = pd.Series(ms(np.fmax(flushes.flush_us, last_fill)), flushes.bucket).groupby(level=0).max()
+    kinds = sorted(fills.kind.unique())
+    lane_height, wire = 136 / max(1, len(kinds)), plot.bottom - 32
+    for row, kind in enumerate(kinds):
+        lane = Plot(sheet, plot.left, plot.top + 30 + row * lane_height, plot.width, lane_height - 12, limits)
+        _draw_fills(lane, kind, fills, leaves, flushes.capacity.max())
+
+    sheet.text(LEFT, wire + 11, "collectives")
+    colors = [kind_color(kind) if sent else RULE for kind, sent in zip(flushes.kind, gone, strict=True)]
+    starts, ends = plot.x(ms(flushes.start_us)), plot.x(ms(flushes.end_us))
+    sheet.boxes(starts, np.maximum(ends, starts + 2), wire, wire + 22, colors, edge=PAPER)
+    for index in np.flatnonzero(ends - starts > 6 + 7 * np.char.str_len(flushes.bucket.to_numpy().astype(str))):
+        if not (starts[index] < ends[:index] - 1).any():  # measured collectives can overlap each other
+            middle, ink = (starts[index] + ends[index]) / 2, style.ink_on(colors[index])
+            sheet.text(middle, wire + 11, str(flushes.bucket[index]), size=11, color=ink, align="center")
+    exposed = intervals.outside((flushes.start_us[gone], flushes.end_us[gone]), run.busy)
+    plot.stretches(ms(exposed[0]), ms(exposed[1]), wire + 24, wire + 29, RED)
+    sheet.legend(RIGHT, TOP + 2, {kind: kind_color(kind) for kind in kinds} | {"not overlapped": RED})
+    plot.x_axis(f"{at.clock} time since backward began (ms)")
+    if np.isfinite(now):
+        plot.cursor(float(ms(now)), INK)
+
+
+def _draw_fills(lane: Plot, kind: str, fills: pd.DataFrame, leaves: pd.Series, capacity: int) -> None:
+    """Each gradient is a layer that lies in its bucket from its arrival until the bucket leaves."""
+    sheet, color = lane.sheet, kind_color(kind)
+    by_bucket = fills.groupby("bucket")
+    fills = where(fills.assign(level=by_bucket.numel.cumsum(), place=by_bucket.cumcount()), kind=kind)
+    fullest = max(1, fills.level.max())
+    in_sight = 0 < capacity <= 4 * fullest
+    lane.ylim = (0, max(fullest, capacity) if in_sight else fullest)
+    middle = lane.top + lane.height / 2
+    sheet.text(LEFT, middle - 15, f"{kind} bucket", room=110)
+    sheet.text(LEFT, middle + 1, f"up to {fullest:,}", size=11, color=MUTED, room=112)
+    sheet.text(LEFT, middle + 15, "elements", size=11, color=MUTED)
+    sheet.line([lane.left, lane.right], [lane.bottom] * 2, GREY)
+    left = lane.x(fills.time_ms)
+    right = np.fmax(lane.x(fills.bucket.map(leaves)), left) + 3
+    shade = np.where(fills.place % 2, tint(color, 0.6), color)
+    colors = np.where(fills.arrived, shade, RULE).tolist()
+    sheet.boxes(left, right, lane.y(fills.level), lane.y(fills.level - fills.numel), colors)
+    if in_sight:
+        lane.level(capacity, MUTED)
+        sheet.text(lane.right, lane.y(capacity) - 7, "bucket size", size=11, color=MUTED, align="right")

@@ -1,0 +1,174 @@
+"""How do per-rank norms become one clip factor?"""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.rounding import gradient_rounding
+from zmoe_lab.views import style
+from zmoe_lab.views.plot import Plot, span, step_span
+from zmoe_lab.views.selection import Selection, select, where
+from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Picture, Sheet
+from zmoe_lab.views.style import GREEN, GREY, INK, KINDS, MUTED, PINK, RED, count, number, tint
+
+QUESTION = "Norm averaging: how do per-rank norms become one clip factor?"
+_MOST_REDUCTIONS = 4
+
+
+def norm_averaging(trace: TraceData, step: int | None = None, rank: int | None = None) -> Picture:
+    """Each rank's share of the squared norm, the reductions that join them, and the result."""
+    at = select(trace, step, rank)
+    mine = at.rows("norms")
+    if mine.empty:
+        return at.nothing(QUESTION, "norms", "No optimizer step finished, so no norm was taken.")
+    rows, row = at.all_ranks("norms").sort_values("rank"), mine.iloc[-1]
+    plain_mean = float(np.sqrt(rows.dense_sq.fillna(0) + rows.expert_sq.fillna(0)).mean())
+    tolerance = max(0.002, 4 * gradient_rounding(at.trace.info).relative)
+    off = (rows.reported - rows.true).abs() > tolerance * rows.true
+
+    sheet = Sheet(QUESTION, 670)
+    shares = Plot(sheet, 82, TOP + 46, 290, 196, ylim=(-len(rows) + 0.5, 0.5))
+    _draw_shares(shares, at, rows)
+    _draw_reductions(shares, at, rows["rank"].tolist())
+    _draw_result(sheet, row, plain_mean, wrong=bool(off[mine.index[-1]]))
+    _draw_history(sheet, at)
+    return sheet.finish(_answer(rows, row, plain_mean, rows[off]), at.footer(), alarm=off.any())
+
+
+def _answer(rows: pd.DataFrame, row: pd.Series, plain_mean: float, wrong: pd.DataFrame) -> str:
+    if len(wrong):
+        row = row if row["rank"] in wrong["rank"].to_numpy() else wrong.iloc[0]
+        who = "The engine" if wrong.reported.nunique() == 1 and len(wrong) == len(rows) else f"Rank {row['rank']}"
+        answer = f"{who} reports a norm of {number(row.reported)}, but the true norm is {number(row.true)}"
+        if row.limit > 0 and row.true > 0 and not math.isnan(row.clip_factor):
+            right = min(1, row.limit / row.true)
+            if not math.isclose(right, row.clip_factor, rel_tol=0.005):
+                answer += f", so it clips by {number(row.clip_factor)} where {number(right)} is right"
+        return answer
+    norm = row.true if math.isnan(row.reported) else row.reported
+    if not math.isfinite(norm):
+        return "This step has no finite norm, so it has no clip factor either"
+    if row.clip_factor < 0.9995:
+        effect = f"so gradients are clipped by {number(row.clip_factor)}"
+    else:
+        effect = f"and the limit is {number(row.limit)}" if row.limit > 0 else "and clipping is off"
+    if len(rows) == 1:
+        return f"One rank's share makes a norm of {number(norm)}, {effect}"
+    return (
+        f"The shares of {len(rows)} ranks add up to a norm of {number(norm)}, {effect}. "
+        f"A plain mean of the ranks' norms would give {number(plain_mean)}"
+    )
+
+
+def _draw_shares(plot: Plot, at: Selection, rows: pd.DataFrame) -> None:
+    """What a rank holds, split into the part that counts and the part that its copies repeat."""
+    sheet = plot.sheet
+    place = "the host" if set(rows.device) <= {"cpu", "host"} else "the device"
+    sheet.title(LEFT, TOP, "1  Each rank's share", f"held on {place}" if rows.device.iloc[0] else "", room=350)
+    held = {kind: np.nan_to_num(rows[f"{kind}_sq"].to_numpy(), posinf=0) for kind in KINDS}
+    plot.xlim = span(sum(held.values()), margin=0.03)
+    ys, half = plot.y(-np.arange(len(rows))), min(15, 0.38 * plot.height / len(rows))
+    reached, legend = np.zeros(len(rows)), {}
+    for kind, color in KINDS.items():
+        copies = np.maximum(1, rows[f"{kind}_copies"].to_numpy())
+        counted = reached + held[kind] / copies
+        sheet.boxes(plot.x(reached), plot.x(counted), ys - half, ys + half, color)
+        sheet.boxes(plot.x(counted), plot.x(reached + held[kind]), ys - half, ys + half, tint(color, 0.3))
+        reached = reached + held[kind]
+        if held[kind].any():
+            legend[kind + (f" ÷ {copies.max()} copies" if copies.max() > 1 else "")] = color
+    sheet.legend(plot.right, TOP + 24, legend)
+    every = math.ceil(len(rows) / 16)
+    for y, rank in list(zip(ys, rows["rank"], strict=True))[::every]:
+        sheet.text(plot.left - 6, y, f"rank {rank}", size=11, bold=rank == at.rank, align="right")
+    plot.x_axis("squared norm of the gradient it holds")
+
+
+def _reductions(at: Selection) -> list[pd.DataFrame]:
+    """The recorded collectives that made the norm: each item is the ranks' n-th."""
+    calls = where(at.all_ranks("collectives"), phase="step")
+    named = calls[calls.label == "norm"]
+    if named.empty:  # another engine does not say what a call is for, but a norm is a few numbers
+        named = calls[(calls.op == "all_reduce") & calls.numel.between(1, 4) & (calls.group != "control")]
+        named = named[~named.dtype.str.contains("int|bool")]
+    return [group for _, group in named.groupby(named.groupby("rank").cumcount())]
+
+
+def _draw_reductions(shares: Plot, at: Selection, ranks: list[int]) -> None:
+    sheet, left, width = shares.sheet, 410, 250
+    reductions = _reductions(at)
+    more = f"first {_MOST_REDUCTIONS} of {len(reductions)}" if len(reductions) > _MOST_REDUCTIONS else "as recorded"
+    sheet.title(left, TOP, f"2  {count(len(reductions), 'reduction')}", more, room=width + 20)
+    if not reductions:
+        reason = "One rank needs no reduction." if len(ranks) == 1 else "No reduction was recorded in this step."
+        sheet.notice(left, shares.top, width, shares.height, at.trace.info.lacks.get("collectives", reason))
+        return
+    height = dict(zip(ranks, shares.y(-np.arange(len(ranks))), strict=True))
+    sheet.rules(shares.right + 8, left + width, list(height.values()), list(height.values()), style.RULE)
+    pitch = width / min(len(reductions), _MOST_REDUCTIONS)
+    for column, calls in enumerate(reductions[:_MOST_REDUCTIONS]):
+        middle = left + pitch * (column + 0.5)
+        groups = [[height[r] for r in style.parse_ranks(text) if r in height] for text in calls.group_ranks.unique()]
+        groups = [group for group in groups if group]
+        interleaved = len(groups) > 1 and max(groups[0]) > min(groups[1])
+        gap = min(14, (pitch - 16) / len(groups)) if interleaved else 0
+        for index, group in enumerate(groups):
+            x = middle + gap * (index - (len(groups) - 1) / 2)
+            sheet.line([x, x], [min(group), max(group)], PINK, 3)
+            sheet.dots([x] * len(group), group, PINK, min(12, 0.8 * shares.height / len(ranks), gap or 12))
+        call = calls[calls["rank"] == at.rank].iloc[0] if at.rank in calls["rank"].to_numpy() else calls.iloc[0]
+        members = style.parse_ranks(call.group_ranks)
+        over = style.rank_set(members) if pitch > 110 else count(len(members), "rank")
+        sheet.text(middle, TOP + 24, call.op, size=11, align="center", room=pitch - 3)
+        sheet.text(middle, shares.bottom + 13, over, size=11, align="center", room=pitch - 3)
+        place = f"on {call.device}" if call.device else ""
+        sheet.text(middle, shares.bottom + 29, place, size=11, color=MUTED, align="center", room=pitch - 3)
+    sheet.arrow(left + width + 4, left + width + 30, shares.top + shares.height / 2)
+
+
+def _draw_result(sheet: Sheet, row: pd.Series, plain_mean: float, wrong: bool) -> None:
+    left = 704
+    sheet.title(left, TOP, "3  One norm", "the root of the sum")
+    bars = [
+        ("the engine's", row.reported, RED if wrong else GREEN),
+        ("true: each element counted once", row.true, INK),
+        ("a plain mean of the ranks' norms", plain_mean, GREY),
+    ]
+    plot = Plot(sheet, left, TOP + 20, 206, 150, span([value for _, value, _ in bars], margin=0))
+    for index, (name, value, color) in enumerate(bars):
+        y, end = plot.top + 8 + index * 50, plot.x(value) if math.isfinite(value) else left
+        sheet.text(left, y, name)
+        sheet.boxes(left, end, y + 11, y + 29, color)
+        sheet.text(end + 6, y + 20, "not recorded" if math.isnan(value) else number(value), bold=True)
+    color = RED if wrong else GREEN
+    sheet.card(left, TOP + 188, RIGHT - left, 76, tint(color, 0.14), color)
+    middle = (left + RIGHT) / 2
+    factor = "no clip factor" if math.isnan(row.clip_factor) else f"clip factor {number(row.clip_factor)}"
+    sheet.text(middle, TOP + 214, factor, size=19, bold=True, align="center", room=RIGHT - left - 8)
+    rule = f"min(1, limit {number(row.limit)} ÷ norm)" if row.limit > 0 else "clipping is off"
+    sheet.text(middle, TOP + 243, f"measured; {rule}", align="center", room=RIGHT - left - 8)
+
+
+def _draw_history(sheet: Sheet, at: Selection) -> None:
+    rows = where(at.trace.norms, rank=at.rank)
+    limit = rows.limit.max()
+    steps, highest = step_span(rows.step), span(rows.reported, rows.true)[1]
+    near = bool(0 < limit < 3 * highest)
+    norms = Plot(sheet, 68, 446, 520, 146, steps, span(rows.reported, rows.true, [limit] * near))
+    norms.y_axis("Over steps", "L2 norm")
+    norms.cursor(at.step)
+    norms.curve(rows.step, rows.reported, GREEN, 4)
+    norms.curve(rows.step, rows.true, INK, 1.2)
+    if near:
+        norms.level(limit, RED)
+    entries = {"the engine's": GREEN, "true": INK} | ({"clipping limit": RED} if near else {})
+    sheet.legend(norms.right, norms.top - 18, entries)
+    norms.x_axis("step", whole=True)
+
+    clips = Plot(sheet, 676, 446, 300, 146, steps, span(rows.clip_factor, [1]))
+    clips.y_axis("Clip factor", f"under 1 in {(rows.clip_factor < 0.9995).sum():,} of {count(len(rows), 'step')}")
+    clips.cursor(at.step)
+    clips.curve(rows.step, rows.clip_factor, GREEN)
+    clips.x_axis("step", whole=True)

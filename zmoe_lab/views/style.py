@@ -1,0 +1,90 @@
+"""One palette and one way to word a number, for every view."""
+
+import math
+import re
+from collections.abc import Iterable
+
+from matplotlib.colors import to_hex, to_rgb
+
+# Okabe and Ito's palette, whose colours stay apart for colour-blind readers.
+BLUE, ORANGE, GREEN, PINK, SKY, RED = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
+INK, MUTED, GREY, RULE, WASH, PAPER = "#1b2129", "#59626e", "#a3abb5", "#dde1e6", "#f3f5f7", "#ffffff"
+
+KINDS = {"dense": BLUE, "expert": ORANGE}
+MEMORY = {"parameters": BLUE, "gradients": ORANGE, "optimizer": GREEN, "buffers": PINK, "activations": GREY}
+
+UNRECORDED = "not recorded"
+
+
+def tint(color: str, strength: float = 0.25) -> str:
+    """`color` thinned with white."""
+    red, green, blue = (1 - strength * (1 - part) for part in to_rgb(color))
+    return to_hex((red, green, blue))
+
+
+def ink_on(color: str) -> str:
+    """The text colour that can be read on `color`."""
+    red, green, blue = to_rgb(color)
+    return INK if 0.3 * red + 0.59 * green + 0.11 * blue > 0.55 else PAPER
+
+
+def number(value: float) -> str:
+    """Three significant digits, with no exponent for everyday sizes."""
+    if math.isnan(value):
+        return "NaN"
+    return f"{value:,.0f}" if 999 < abs(value) < 1e7 else f"{value:.3g}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if 0 < share < 0.095 or 0.995 <= share < 0.9995 else f"{share:.0%}"
+
+
+def fraction(value: float) -> str:
+    """ "1/8" where the value is one over a whole number."""
+    if 1e-9 < value < 0.75 and math.isclose(1 / value, round(1 / value), rel_tol=2e-3):
+        return f"1/{round(1 / value)}"
+    return number(value)
+
+
+def byte_unit(largest: float) -> tuple[float, str]:
+    units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")]
+    return next((unit for unit in units if largest >= unit[0]), (1, "B"))
+
+
+def size(nbytes: float) -> str:
+    scale, unit = byte_unit(nbytes)
+    return f"{number(nbytes / scale)} {unit}" if nbytes >= 0 else UNRECORDED
+
+
+def duration(microseconds: float) -> str:
+    if math.isnan(microseconds):
+        return UNRECORDED
+    units = [(1e6, "s"), (1e3, "ms")]
+    scale, unit = next((unit for unit in units if abs(microseconds) >= unit[0]), (1, "µs"))
+    return f"{number(microseconds / scale)} {unit}"
+
+
+def count(how_many: int, noun: str, plural: str = "") -> str:
+    return f"{how_many:,} {noun if how_many == 1 else plural or noun + 's'}"
+
+
+def parse_ranks(text: str) -> list[int]:
+    """The ranks in a table's "0,2"."""
+    return [int(rank) for rank in re.findall(r"\d+", text)]
+
+
+def rank_set(ranks: Iterable[int]) -> str:
+    """As "rank 3", "ranks 0, 2", "ranks 0–7" or "ranks 0, 2 … 14"."""
+    ranks = sorted(ranks)
+    if len(ranks) < 2:
+        return f"rank {ranks[0]}" if ranks else UNRECORDED
+    if len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1:
+        return f"ranks {ranks[0]}–{ranks[-1]}"
+    if len(ranks) > 4:
+        return f"ranks {ranks[0]}, {ranks[1]} … {ranks[-1]}"
+    return "ranks " + ", ".join(map(str, ranks))
+
+
+def short_site(site: str) -> str:
+    """ "gate.py:41" for "/long/path/gate.py:41"."""
+    return re.split(r"[/\\]", site)[-1] or "line not recorded"
