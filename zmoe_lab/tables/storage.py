@@ -92,9 +92,8 @@ def load(path: str | os.PathLike[str]) -> TraceData:
 
 
 def _file_name(info: RunInfo) -> str:
-    run_id = getattr(info, "run_id", "")
-    if run_id and len(info.ranks) == 1 and (info.world_size or 1) > 1:
-        shared_id = hashlib.sha256(run_id.encode()).hexdigest()[:16]
+    if info.run_id and len(info.ranks) == 1 and (info.world_size or 1) > 1:
+        shared_id = hashlib.sha256(info.run_id.encode()).hexdigest()[:16]
         return f"trace-{shared_id}-rank{info.ranks[0]}-of-{info.world_size}.zip"
     return f"trace-{secrets.token_hex(8)}.zip"
 
