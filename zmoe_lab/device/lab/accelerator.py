@@ -9,7 +9,8 @@ from torch import Tensor
 
 from zmoe_lab.device.base import Accelerator, Marker
 from zmoe_lab.device.collectives import Collective
-from zmoe_lab.device.lab import backend, copies
+from zmoe_lab.device.lab import backend, copies, watched
+from zmoe_lab.device.lab.flights import flights
 from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import account, on_lab, pin
 from zmoe_lab.device.observer import observer
@@ -31,6 +32,9 @@ class LabAccelerator(Accelerator):
         self.options = options
         machine.profile, machine.strict = options.hardware, options.strict
         account.capacity = options.capacity
+        if not options.strict:
+            flights.forget_copies()
+            watched.release_landed()
 
     @property
     def profile(self) -> Profile:
@@ -52,7 +56,8 @@ class LabAccelerator(Accelerator):
 
     def check_host_access(self, tensors: Iterable[Tensor], write: bool) -> None:
         if machine.checking:
-            machine.flights.check_host("the host", () if write else tensors, tensors if write else ())
+            with torch._C.DisableTorchFunctionSubclass():
+                flights.check_host("the host", () if write else tensors, tensors if write else ())
 
     def synchronize(self) -> None:
         machine.drain("synchronize", "all")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zmoe_lab.device.collectives import Collective, WatchedWork
-from zmoe_lab.device.lab.flights import Flight
+from zmoe_lab.device.lab.flights import Flight, flights
 from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import host_alias, on_lab
 from zmoe_lab.device.observer import call_site, observer
@@ -113,7 +113,7 @@ def run_on_device(call: Collective) -> Any:
     flight = Flight(call.op, lane, _to_host(reads), _to_host(writes))
     if machine.checking:
         flight.site = call_site()
-        machine.flights.check_device(call.op, flight.reads, flight.writes, lane)
+        flights.check_device(call.op, flight.reads, flight.writes, lane)
     _follow_earlier(flight)
 
     kwargs = {name: _to_host(value) for name, value in call.kwargs.items()}
@@ -124,14 +124,14 @@ def run_on_device(call: Collective) -> Any:
     if observer.hidden:
         return LabWork(once, lambda: None, writes)
     flight.finish = once.wait
-    machine.flights.start(flight)
+    flights.start(flight)
     end_us = _model(call, number, call.size(reads, writes)[1], after_compute=True)
     return LabWork(once, partial(_joined, flight, end_us, call.purpose == "control"), writes)
 
 
 def _follow_earlier(flight: Flight) -> None:
     """gloo runs a group's collectives side by side, so finish those that share memory with this one."""
-    for earlier in machine.flights.on_device:
+    for earlier in flights.on_device:
         if earlier.lane == flight.lane and earlier.finish is not None:
             accesses = [(t, False) for t in flight.reads] + [(t, True) for t in flight.writes]
             if any(earlier.clashes(tensor, write) for tensor, write in accesses):
@@ -139,7 +139,7 @@ def _follow_earlier(flight: Flight) -> None:
 
 
 def _joined(flight: Flight, end_us: float, is_control: bool) -> None:
-    machine.flights.join(flight)
+    flights.join(flight)
     flight.reads = flight.writes = ()
     if not is_control:
         machine.clock.hold("compute", end_us)
@@ -154,7 +154,7 @@ def run_on_host(call: Collective) -> Any:
         return call.start()
     reads, writes = call.operands()
     if machine.strict:
-        machine.flights.check_host(call.op, reads, writes)
+        flights.check_host(call.op, reads, writes)
     work = call.start()
     end_us = _model(call, number, call.size(reads, writes)[1], after_compute=False)
     return work and WatchedWork(work, partial(machine.clock.wait_until, end_us))

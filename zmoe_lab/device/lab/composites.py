@@ -98,6 +98,8 @@ KERNELS = {
     "convolution_backward_overrideable": convolution_backward,
     "histc": histogram,
     "set_": set_empty,
+    # Saying no keeps TransformerEncoder off its shortcut through nested tensors.
+    "_nested_tensor_from_mask_left_aligned": lambda tokens, mask: False,
     "record_stream": lambda tensor, stream: None,  # freed memory is never reused in mid-copy here
     **dict.fromkeys(
         ("_to_sparse", "_to_sparse.sparse_dim", "_to_sparse_csr", "_to_sparse_csc"), refuse_sparse

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from zmoe_lab.device.base import Marker
-from zmoe_lab.device.lab.flights import Flight
+from zmoe_lab.device.lab.flights import Flight, flights
 from zmoe_lab.device.lab.machine import Direction, machine
 from zmoe_lab.device.lab.memory import adopt, host_alias, is_pinned, on_lab, pin
+from zmoe_lab.device.lab.watched import watch
 from zmoe_lab.device.observer import call_site, observer
 
 
@@ -22,18 +23,23 @@ class LabMarker(Marker):
             return
         machine.clock.hold("compute", self._end_us)
         if self._flight is not None:
-            machine.flights.join(self._flight)
+            flights.join(self._flight)
 
     def synchronize(self) -> None:
         if observer.hidden:
             return
         if self._flight is not None:
-            machine.flights.host_reached(self._flight)
+            flights.host_reached(self._flight)
         machine.wait_until("copy synchronize", "copy", self._end_us)
 
 
 def copy(target: Tensor, source: Tensor, stream: str, non_blocking: bool) -> Marker:
     """The bytes move at once. Only the model is asynchronous."""
+    with torch._C.DisableTorchFunctionSubclass():  # this is the device at work, not the host
+        return _copy(target, source, stream, non_blocking)
+
+
+def _copy(target: Tensor, source: Tensor, stream: str, non_blocking: bool) -> Marker:
     to_device, from_device = on_lab(target), on_lab(source)
     into = host_alias(target) if to_device else target
     out_of = host_alias(source) if from_device else source
@@ -45,7 +51,7 @@ def copy(target: Tensor, source: Tensor, stream: str, non_blocking: bool) -> Mar
     # CUDA stages an upload from pageable memory and goes on, but it cannot do that for a download.
     blocking = to_device != from_device and not (non_blocking and (pinned or to_device))
     if machine.strict:
-        machine.flights.check_device(what, [out_of], [into], stream)
+        flights.check_device(what, [out_of], [into], stream)
     into.copy_(out_of)
     if to_device == from_device and stream == "compute":
         machine.kernel("copy_", into.nbytes + out_of.nbytes)
@@ -58,13 +64,15 @@ def copy(target: Tensor, source: Tensor, stream: str, non_blocking: bool) -> Mar
         end_us = machine.transfer(direction, into.nbytes, stream, blocking)
     flight = None
     if machine.strict:
-        flight = Flight(what, stream, [out_of] if pinned or from_device else [], [into], call_site())
-        machine.flights.start(flight, uses_host=pinned and to_device != from_device)
+        reads = [out_of.detach()] if pinned or from_device else []
+        flight = Flight(what, stream, reads, [into.detach()], call_site())
+        flights.start(flight, uses_host=pinned and to_device != from_device)
+        watch(source if to_device else target)
         if stream == "compute":
-            machine.flights.join(flight)
+            flights.join(flight)
     if blocking:
         if flight is not None:
-            machine.flights.host_reached(flight)
+            flights.host_reached(flight)
         machine.wait_until(what, stream, end_us)
     return LabMarker(end_us, flight)
 

@@ -95,6 +95,11 @@ class Flights:
             self._join(list(self.on_device))
         self.on_host = [flight for flight in self.on_host if flight in self.on_device]
 
+    def forget_copies(self) -> None:
+        """Only strict mode keeps track of them."""
+        self.on_device = [flight for flight in self.on_device if flight.finish is not None]
+        self.on_host = []
+
     def check_device(
         self, who: str, reads: Iterable[Tensor], writes: Iterable[Tensor], lane: object = None
     ) -> None:
@@ -119,3 +124,6 @@ def _check(
                     f"  started at {flight.site}: {code_at(flight.site)}\n"
                     f"  touched at {site}: {code_at(site)}"
                 )
+
+
+flights = Flights()

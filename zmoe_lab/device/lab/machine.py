@@ -3,7 +3,8 @@
 from typing import Literal
 
 from zmoe_lab.device.clock import Clock
-from zmoe_lab.device.lab.flights import Flights
+from zmoe_lab.device.lab.flights import flights
+from zmoe_lab.device.lab.watched import release_landed
 from zmoe_lab.device.observer import call_site, code_at, observer
 from zmoe_lab.device.profiles import PROFILES
 from zmoe_lab.events import HostWaited, Transferred, Worked
@@ -18,7 +19,6 @@ class Machine:
         self.profile = PROFILES["teaching"]
         self.strict = False
         self.clock = Clock(queue_depth=QUEUE_DEPTH)
-        self.flights = Flights()
 
     @property
     def checking(self) -> bool:
@@ -48,10 +48,11 @@ class Machine:
     def drain(self, op: str, stream: str = "compute") -> None:
         """The host waits until the "compute" stream is empty, or "all" of them."""
         if not observer.hidden:
-            self.flights.host_drained(stream)
+            flights.host_drained(stream)
             self.wait_until(op, stream, self.clock.end_us(None if stream == "all" else stream))
 
     def wait_until(self, op: str, stream: str, time_us: float) -> None:
+        release_landed()
         start_us = self.clock.now_us
         # The news takes a moment to reach the host, so even a wait for an idle device is not free.
         duration_us = self.clock.wait_until(max(time_us, start_us) + self.profile.launch_us)

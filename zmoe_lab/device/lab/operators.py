@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from zmoe_lab.device.lab import rules
+from zmoe_lab.device.lab.flights import flights
 from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import account, adopt, host_alias, rebind
 
@@ -97,9 +98,9 @@ def run(name: str, /, *args: Any, **kwargs: Any) -> Any:
             "Expected all tensors to be on the same device, but found at least two devices, lab:0 and cpu! "
             f"({plan.name} got a host tensor of shape {tuple(operands.stray.shape)})"
         )
-    if machine.flights.on_device and machine.checking and plan.name != "is_set_to":
-        machine.flights.check_device(plan.name, operands.reads, operands.writes)
-    if plan.waits is not None and plan.waits(args, kwargs):
+    if flights.on_device and machine.checking and plan.name != "is_set_to":
+        flights.check_device(plan.name, operands.reads, operands.writes)
+    if plan.waits is not None and plan.waits(args, kwargs) and not rules.cuda_avoids_wait():
         machine.drain(rules.WAIT_NAMES.get(plan.name, plan.name))
 
     if operands.has_number:  # only torch's Python binding knows how to promote it
@@ -108,7 +109,7 @@ def run(name: str, /, *args: Any, **kwargs: Any) -> Any:
         result = plan.op._handle.redispatch_boxed(HOST_KEY, *host_args, **host_kwargs)
 
     for tensor, alias in zip(operands.written, operands.writes, strict=True):
-        if tensor.shape != alias.shape or tensor.stride() != alias.stride():
+        if tensor.shape != alias.shape or tensor.stride() != alias.stride() or alias.is_conj():
             _follow(tensor, alias)
     if plan.returns_arguments:
         made: list[Tensor] = []
@@ -138,6 +139,7 @@ def _follow(tensor: Tensor, alias: Tensor) -> None:
         account.charge(storage, host.nbytes())
     geometry = alias.storage_offset(), alias.shape, alias.stride()
     run_view("set_.source_Storage_storage_offset", tensor, storage, *geometry)
+    torch._C._set_conj(tensor, alias.is_conj())
 
 
 def _charge_time(plan: Plan, operands: Operands, made: list[Tensor], args: list[Any], result: Any) -> None:

@@ -7,7 +7,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zmoe_lab.device.lab import autocast, backend, composites, copies, guard, memory, operators, storages
+from zmoe_lab.device.lab import (
+    autocast,
+    backend,
+    composites,
+    copies,
+    from_cpp,
+    guard,
+    memory,
+    operators,
+    standins,
+)
 from zmoe_lab.device.lab.accelerator import LabAccelerator
 from zmoe_lab.device.lab.module import LabModule
 
@@ -68,14 +78,14 @@ def _register_device() -> None:
     setup = torch.utils.backend_registration._setup_privateuseone_for_python_backend
     setup("lab", LabModule(), device_guard=device_guard)
     dist.Backend.register_backend("lab", backend.create_backend, devices=["lab"])
-    torch.serialization.register_package(1, lambda storage: None, storages.restore)
+    torch.serialization.register_package(1, lambda storage: None, standins.restore)
     # It warns that a rank may pick the wrong one of several GPUs.
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
 
 def _register_kernels() -> None:
-    aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    _alive.extend((aten, everything))
+    aten, c10d, everything = (torch.library.Library(name, "IMPL") for name in ("aten", "c10d", "_"))
+    _alive.extend((aten, c10d, everything))
     kernels: dict[str, Any] = {
         name: partial(operators.run_view if name in VIEWS else operators.run, name)
         for name in host_operators()
@@ -92,6 +102,9 @@ def _register_kernels() -> None:
     }.items():
         for name, kernel in table.items():
             aten.impl(name, kernel, key)
+    with warnings.catch_warnings(action="ignore"):  # that these replace torch's own
+        for name, kernel in from_cpp.KERNELS.items():
+            c10d.impl(name, kernel, "PrivateUse1")
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     everything.fallback(composites.refuse_sparse, "SparsePrivateUse1")
 
@@ -100,8 +113,9 @@ def _patch_python() -> None:
     autograd: Any = torch.autograd
     backward = guard.guarded_backward(autograd._engine_run_backward)
     autograd._engine_run_backward = autograd.graph._engine_run_backward = backward
-    for name, method in storages.METHODS.items():
+    for name, method in standins.STORAGE_METHODS.items():
         setattr(torch.UntypedStorage, name, method)
+    torch.Generator = standins.Generator  # type: ignore[misc, assignment]
     for name in (
         "synchronize",
         "memory_allocated",

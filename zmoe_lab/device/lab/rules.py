@@ -28,6 +28,12 @@ def _last_is_on_device(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return isinstance(args[-1], Tensor) and not args[-1].is_cpu
 
 
+def cuda_avoids_wait() -> bool:
+    """For these gradients torch has one formula for CUDA, and one that waits for all other devices."""
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name() in ("MaxBackward1", "MinBackward1", "MedianBackward0")
+
+
 # The host needs a value from the device: the result itself, its size, or an argument.
 WAITS: dict[str, Rule] = {
     **dict.fromkeys(

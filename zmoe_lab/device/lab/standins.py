@@ -1,4 +1,4 @@
-"""The methods of `UntypedStorage` that need an allocator, which a device written in Python cannot have."""
+"""Stand-ins for what a device written in Python cannot give torch: an allocator and a generator."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import UntypedStorage
 
 from zmoe_lab.device.lab import memory
+from zmoe_lab.device.lab.flights import flights
 from zmoe_lab.device.lab.machine import machine
 
 _Base: Any = torch._C.StorageBase
@@ -30,10 +31,10 @@ def _new_empty(storage: Any) -> Any:
 def _resize(storage: Any, nbytes: int) -> Any:
     if not _is_lab(storage.device):
         return _Base.resize_(storage, nbytes)
-    if machine.flights.on_device and machine.checking and nbytes != storage.nbytes():
+    if flights.on_device and machine.checking and nbytes != storage.nbytes():
         everything = memory.bytes_of(memory.block_of(storage).host)
         # The copy stream tells the allocator what it uses, so only collectives are at risk.
-        machine.flights.check_device("resizing a storage", [], [everything], lane="copy")
+        flights.check_device("resizing a storage", [], [everything], lane="copy")
     memory.resize(storage, nbytes)
     return storage
 
@@ -45,4 +46,16 @@ def restore(storage: Any, location: str) -> Any:
     )
 
 
-METHODS = {"__new__": staticmethod(_new), "new": _new_empty, "resize_": _resize}
+class _AnyGenerator(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch._C.Generator)
+
+
+class Generator(metaclass=_AnyGenerator):
+    """`torch.Generator`, which gives a host generator for `lab`. The device's operators accept those."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator("cpu" if _is_lab(device) else device)
+
+
+STORAGE_METHODS = {"__new__": staticmethod(_new), "new": _new_empty, "resize_": _resize}
