@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 
 import pandas as pd
 
@@ -23,20 +24,30 @@ class RunInfo:
     ep_size: int | None = None  # the largest of any MoE layer; None for a dense model
     accumulation_steps: int | None = None
     dtype: str = ""
+    gradient_dtypes: str = ""  # every type that gradients are summed or sent in, such as "bfloat16,float32"
     offload_optimizer: bool = False
     offload_param: bool = False
     overlap_comm: bool = False
     optimizer: str = ""
+    run_id: str = ""  # the same on every rank of one recording
     lacks: dict[str, str] = field(default_factory=dict)  # table -> why the source could not fill it
     notes: list[str] = field(default_factory=list)  # missing ranks, dropped steps
 
 
 def conform(name: str, frame: pd.DataFrame | None = None) -> pd.DataFrame:
     """`frame` with exactly the columns and types of table `name`."""
-    frame = pd.DataFrame() if frame is None else frame.reset_index(drop=True)
-    columns = SCHEMA[name]
+    if frame is None:
+        return _empty(name).copy(deep=False)
+    frame, columns = frame.reset_index(drop=True), SCHEMA[name]
+    if list(frame.columns) == list(columns) and list(frame.dtypes) == list(_empty(name).dtypes):
+        return frame
     absent = {column: _UNRECORDED[kind] for column, kind in columns.items() if column not in frame}
     return frame.assign(**absent)[list(columns)].astype(columns)
+
+
+@cache
+def _empty(name: str) -> pd.DataFrame:
+    return pd.DataFrame({column: pd.Series(dtype=kind) for column, kind in SCHEMA[name].items()})
 
 
 class TraceData:

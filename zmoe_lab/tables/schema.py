@@ -17,8 +17,12 @@ SCHEMA: dict[str, dict[str, str]] = {
         "rank": INT, "parameter": TEXT, "kind": TEXT, "shape": TEXT, "numel": INT, "dtype": TEXT,
         "trainable": BOOL, "holders": TEXT, "start": INT, "stop": INT,
     },
-    # A row per rank and optimizer step. `loss` is the mean over the rank's micro-batches.
-    "steps": {**_WHEN, **_SPAN, "loss": FLOAT, "lr": FLOAT, "loss_scale": FLOAT, "skipped": BOOL},
+    # A row per rank and optimizer step. `loss` is the mean over the rank's micro-batches. A step is
+    # `unfinished` if the rank stopped inside it, and `thinned` if a long trace let its detail go.
+    "steps": {
+        **_WHEN, **_SPAN, "loss": FLOAT, "lr": FLOAT, "loss_scale": FLOAT, "skipped": BOOL,
+        "unfinished": BOOL, "thinned": BOOL,
+    },
     # A row per forward pass, backward pass and optimizer step, on the host and on the device.
     "phases": {**_MICRO, "phase": TEXT, **_SPAN, "device_start_us": FLOAT, "device_end_us": FLOAT},
     # A row per gradient that entered a bucket; `time_us` is when the device had produced it.
@@ -35,17 +39,21 @@ SCHEMA: dict[str, dict[str, str]] = {
     },
     # A row per step and parameter, measured over all ranks. `measured` is the factor that best turns
     # the sum of the holders' unscaled autograd gradients into the reduced gradient, and `residual` the
-    # relative error left after it. `seed` is what backward multiplied the loss by.
+    # relative error left after it. `seed` is what backward multiplied the loss by, and `tolerance`
+    # the relative error that rounding could explain.
     "scaling": {
         "step": INT, "parameter": TEXT, "kind": TEXT, "holders": TEXT, "micro_batches": INT, "seed": FLOAT,
         "loss_scale": FLOAT, "expected": FLOAT, "measured": FLOAT, "ratio": FLOAT, "residual": FLOAT,
+        "tolerance": FLOAT,
     },
     # A row per rank and step. `dense_sq` and `expert_sq` are the squared norms of the reduced gradient
     # that the rank holds, on `device`; `*_copies` ranks hold those same values. `reported` is the
-    # engine's norm, `true` counts each element once, and `clip_factor` is measured.
+    # engine's norm, `true` counts each element once, and `clip_factor` is measured. `share_sq` is the
+    # rank's part of `true` squared.
     "norms": {
         **_WHEN, "dense_sq": FLOAT, "expert_sq": FLOAT, "dense_copies": INT, "expert_copies": INT,
         "device": TEXT, "reported": FLOAT, "true": FLOAT, "limit": FLOAT, "clip_factor": FLOAT,
+        "share_sq": FLOAT,
     },
     # A row per host wait. `by_engine` is true where the line is the training engine's own.
     "syncs": {
@@ -72,4 +80,31 @@ SCHEMA: dict[str, dict[str, str]] = {
     },
     # A row each time a layer's mask changes.
     "pruning": {**_WHEN, "parameter": TEXT, "numel": INT, "zeros": INT, "threshold": FLOAT},
+    # A row per rank whose recording has ended. `how` is "stopped", "raised" or "interrupted".
+    "endings": {**_MICRO, "phase": TEXT, "how": TEXT, "error": TEXT},
+
+    # The rest is the raw evidence behind `scaling` and the checks.
+    # A row per watched element: `sample` is the rank's number for flat element `index` of `parameter`.
+    "coordinates": {"rank": INT, "sample": INT, "parameter": TEXT, "index": INT},
+    # A row per micro-batch of a window that was seen whole. `weight` is its share of the objective.
+    "backwards": {**_MICRO, "loss": FLOAT, "seed": FLOAT, "weight": FLOAT},
+    # What autograd produced, divided by the seed. An element without a row got zero.
+    "gradients": {**_MICRO, "sample": INT, "value": FLOAT},
+    # A row per step and watched element that the rank's optimizer owns. `reduced` is the gradient before
+    # clipping and `consumed` what the optimizer took in, both without the loss scale. `m` and `v` are
+    # Adam's moments, and `count` says which update this is.
+    "updates": {
+        **_WHEN, "sample": INT, "group": INT, "count": INT, "reduced": FLOAT, "consumed": FLOAT,
+        "master_before": FLOAT, "master_after": FLOAT, "m_before": FLOAT, "m_after": FLOAT,
+        "v_before": FLOAT, "v_after": FLOAT,
+    },
+    # The optimizer's settings for each `group` of a step. `rule` is "adam", "adamw" or "other".
+    "hyperparameters": {
+        **_WHEN, "group": INT, "rule": TEXT, "lr": FLOAT, "beta1": FLOAT, "beta2": FLOAT, "eps": FLOAT,
+        "weight_decay": FLOAT, "bias_correction": BOOL,
+    },
+    # The working weights, those that the forward pass uses, before and after each step.
+    "weights": {**_WHEN, "sample": INT, "before": FLOAT, "after": FLOAT},
+    # A row per deliberate change to a parameter's "gradient" or "weights".
+    "edits": {**_WHEN, "phase": TEXT, "parameter": TEXT, "what": TEXT},
 }  # fmt: skip

@@ -1,0 +1,97 @@
+"""Run every check, and fold consequences into their causes."""
+
+from dataclasses import replace
+from importlib import import_module
+
+import numpy as np
+
+from zmoe_lab.checks.finding import Finding, NotCheckedError
+from zmoe_lab.checks.report import Outcome, Report
+from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.evidence import Evidence
+
+_GRADIENTS = ("accumulation", "gradient_direction", "gradient_scale")
+_WEIGHTS = ("frozen", "master_weights", "update", "replicas")
+_AFTER_REDUCTION = ("non_finite", "norm", "clipping", *_WEIGHTS)
+
+# Each check, which is also its module's name, and those that fail in its wake. Causes come first.
+CHECKS: dict[str, tuple[str, ...]] = {
+    "placement": ("collectives", "unfinished"),
+    "bucket_contents": (
+        "collectives",
+        *_GRADIENTS,
+        "replicas",
+        "norm",
+        "clipping",
+        "bucket_fill",
+        "unfinished",
+    ),
+    "skipped_steps": ("collectives", *_GRADIENTS, *_AFTER_REDUCTION, "unfinished"),
+    "collectives": (*_GRADIENTS, *_AFTER_REDUCTION, "unfinished"),
+    "non_finite": ("norm", "clipping", *_WEIGHTS, "tokens", "expert_load", "skipped_steps", "unfinished"),
+    "tokens": ("expert_load",),
+    "accumulation": ("gradient_direction", "gradient_scale", "norm", "clipping"),
+    "gradient_direction": ("gradient_scale", "norm", "clipping", "replicas"),
+    "gradient_scale": ("gradient_direction", "accumulation"),
+    "norm": ("clipping", "replicas"),
+    "frozen": ("master_weights", "update", "clipping", "replicas"),
+    "clipping": ("replicas",),
+    "update": ("replicas", "non_finite"),
+    "master_weights": ("replicas", "frozen", "pruning"),
+    "pruning": ("replicas",),
+    "replicas": (),
+    "unfinished": (),
+    "syncs": (),
+    "bucket_fill": (),
+    "expert_load": (),
+    "memory_growth": (),
+}
+
+
+def diagnose(trace: TraceData) -> Report:
+    """Say what is wrong with a run, where, by how much and what to change, from its trace alone."""
+    if not isinstance(trace, TraceData):
+        hint = (
+            "The run traced nothing: call `zl.trace(engine)` on its ranks."
+            if trace is None
+            else "Pass `run.trace` or `zl.load_trace(path)`."
+        )
+        raise TypeError(f"diagnose takes a trace, not {type(trace).__name__}. {hint}")
+    evidence = Evidence(trace)
+    findings: list[Finding] = []
+    outcomes = {}
+    for name in CHECKS:
+        module = import_module(f"zmoe_lab.checks.{name}")
+        try:
+            with np.errstate(all="ignore"):  # infinities are data here
+                found = list(module.check(evidence))
+        except NotCheckedError as why:
+            outcomes[name] = Outcome("not checked", str(why))
+            continue
+        failed = any(finding.severity != "note" for finding in found)
+        outcomes[name] = Outcome("failed" if failed else "passed", module.__doc__ or "")
+        findings += found
+    return Report(_fold(findings), outcomes, list(trace.info.notes))
+
+
+def _fold(findings: list[Finding]) -> list[Finding]:
+    """Errors come first, the earliest leading. A later finding that one of them explains goes into it."""
+    order = {name: place for place, name in enumerate(CHECKS)}
+
+    def urgency(finding: Finding) -> tuple[int, int, int]:
+        severity = ("error", "warning", "note").index(finding.severity)
+        return severity, finding.step if finding.severity == "error" else 0, order[finding.check]
+
+    leading: list[Finding] = []
+    for finding in sorted(findings, key=urgency):
+        for place, cause in enumerate(leading):
+            if (
+                cause.severity == "error"
+                and finding.check in CHECKS[cause.check]
+                and cause.step <= finding.step
+            ):
+                leading[place] = replace(cause, consequences=(*cause.consequences, finding))
+                break
+        else:
+            leading.append(finding)
+    return leading

@@ -1,0 +1,40 @@
+"""The reduced gradient points where the sum of autograd's gradients points."""
+
+from collections.abc import Iterator
+
+from zmoe_lab.checks.finding import Finding, again, count, first_step, name_ranks, name_some, ranks_of
+from zmoe_lab.checks.gradient_fit import fit_sources, holders_of, spell_weights, wrong_gradients
+from zmoe_lab.tables.evidence import Evidence
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    _, wrong = wrong_gradients(evidence)
+    if wrong.empty:
+        return
+    step, rows = first_step(wrong)
+    rows = rows.sort_values("residual", ascending=False)
+    message = (
+        f"The reduced gradient of {count(len(rows), 'parameter')} ({name_some(rows['parameter'])}) is no "
+        f"multiple of what autograd produced: up to {100 * rows['residual'].max():.3g}% of it is something else. "
+    )
+    elements = evidence.reductions[evidence.reductions["step"] == step]
+    elements = elements[elements["tensor"].isin(evidence.names.get_indexer(rows["parameter"]))]
+    elements = elements.assign(error=(elements["reduced"] - elements["wanted"]).abs())
+    elements = elements[elements["error"] > elements["noise"]]
+    if (weights := fit_sources(evidence, step, rows["parameter"], "rank")) is not None:
+        message += (
+            f"The gradients of {name_ranks(weights.index)} arrive with weights {spell_weights(weights)}, where "
+            "all should be 1. Check the group and the operation of the collective that sums them."
+        )
+    else:
+        for worst in elements.nlargest(1, "error").to_dict("records"):
+            message += (
+                f"On rank {worst['rank']}, element {worst['index']} of {evidence.names[worst['tensor']]} is "
+                f"{worst['reduced']:.4g} instead of {worst['wanted']:.4g}. "
+            )
+        message += (
+            "Look for a bucket that is reused before its collective ends, a wrong offset into a flat buffer, "
+            "or a sum that was never made."
+        )
+    ranks = ranks_of(elements) or holders_of(rows)
+    yield Finding("gradient_direction", "error", step, ranks, message + again(wrong), "gradient_scaling")

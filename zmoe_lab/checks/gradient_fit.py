@@ -1,0 +1,64 @@
+"""Sort the rows of `scaling` for the three checks of the reduced gradient."""
+
+import numpy as np
+import pandas as pd
+
+from zmoe_lab.checks.finding import NotCheckedError, need, need_all_ranks
+from zmoe_lab.tables.evidence import Evidence, rank_list
+
+
+def wrong_gradients(evidence: Evidence) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The rows that are off by a factor, and those that no factor can mend."""
+    trace = evidence.trace
+    if trace.scaling.empty:
+        need(trace, "gradients", "updates", otherwise="No whole accumulation window was recorded.")
+        need_all_ranks(trace)
+        raise NotCheckedError("No step had a finite gradient at the watched elements.")
+    rows = trace.scaling
+    tolerance, size = rows["tolerance"].fillna(1e-4), rows["ratio"].abs()
+    # `residual` is relative to the reduced gradient, whose own rounding grows with a factor above 1.
+    turned = (rows["residual"] * size.clip(upper=1) > tolerance) | (
+        rows["ratio"].isna() & (rows["residual"] > 0)
+    )
+    scaled = ~turned & (np.abs(rows["ratio"] - 1) > tolerance)
+    return rows[scaled], rows[turned]
+
+
+def holders_of(rows: pd.DataFrame) -> tuple[int, ...]:
+    return tuple(sorted({rank for text in rows["holders"].unique() for rank in rank_list(text)}))
+
+
+def fit_sources(
+    evidence: Evidence, step: int, names: pd.Series, by: str, carry: bool = False
+) -> pd.Series | None:
+    """The weight with which each micro-batch or rank reached these parameters' reduced gradient.
+
+    A weight of 1 is right. With `carry`, the step before is one more source, under the label -1.
+    Returns None unless those weights explain the gradient to within rounding.
+    """
+    rows = evidence.reductions
+    rows = rows[rows["tensor"].isin(evidence.names.get_indexer(names))]
+    now = rows[(rows["step"] == step) & (rows["noise"] > 0)]
+    parts = evidence.gradients[evidence.gradients["step"] == step]
+    sources = parts.groupby(["element", by])["share"].sum().unstack(fill_value=0.0)
+    sources = sources.reindex(now["element"], fill_value=0.0)
+    noise = now["noise"].to_numpy()
+    if carry:
+        # Engines clip in place or on the fly, so what stays behind is some multiple of the old gradient.
+        before = evidence.updates[evidence.updates["step"] == step - 1].groupby("element")["reduced"].first()
+        sources[-1] = before.reindex(now["element"]).fillna(0.0).to_numpy()
+        noise = noise + np.abs(sources[-1].to_numpy()) * np.median(
+            noise / np.abs(now["wanted"]).clip(lower=noise)
+        )
+    sources = sources.loc[:, (sources != 0).any()]
+    matrix, target = sources.to_numpy() / noise[:, None], now["reduced"].to_numpy() / noise
+    if not sources.shape[1] or len(now) < sources.shape[1] + 3 or not np.isfinite(matrix).all():
+        return None
+    weights, _, independent, _ = np.linalg.lstsq(matrix, target, rcond=1e-6)
+    error = np.sqrt(np.mean((target - matrix @ weights) ** 2))
+    explained = independent == len(weights) and error <= max(1.0, np.abs(weights).max())
+    return pd.Series(weights, index=sources.columns) if explained else None
+
+
+def spell_weights(weights: pd.Series) -> str:
+    return ", ".join(f"{round(weight, 2) + 0:g}" for weight in weights)

@@ -1,0 +1,47 @@
+"""Ranks skip a step together or not at all, and not so often that training stalls."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from zmoe_lab.checks.finding import Finding, count, first_step, name_ranks, need, ranks_of
+from zmoe_lab.tables.evidence import Evidence
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    trace = evidence.trace
+    need(trace, "norms", "steps", otherwise="No optimizer step was recorded.")
+    rows = trace.steps.merge(trace.norms[["rank", "step", "true"]], on=["rank", "step"])
+    skipped = rows[rows["skipped"]]
+    if skipped.empty:
+        return
+    # A rank that never finished the step has still decided, if its optimizer has run.
+    updates = trace.updates
+    ran = updates.loc[updates["master_after"].notna() | updates["consumed"].notna(), ["rank", "step"]]
+    rows = rows.merge(ran.drop_duplicates(), how="left", indicator=True)
+    went_on = rows[~rows["skipped"] & (~rows["unfinished"] | (rows["_merge"] == "both"))]
+    split = went_on[went_on["step"].isin(skipped["step"])]
+    if not split.empty:
+        step, others = first_step(split)
+        skippers = skipped[skipped["step"] == step]
+        message = (
+            f"The ranks disagree on skipping: {name_ranks(skippers['rank'])} skipped this step, while "
+            f"{name_ranks(others['rank'])} applied it. Their weights and collectives part ways from here. "
+            "Share the overflow flag between all ranks before deciding."
+        )
+        yield Finding(
+            "skipped_steps", "error", step, ranks_of(rows[rows["step"] == step]), message, "norm_averaging"
+        )
+        return
+
+    step, first = first_step(skipped)
+    numbers, total = np.unique(skipped["step"]), rows["step"].nunique()
+    message = f"{len(numbers):,} of {count(total, 'step')} had a non-finite gradient and changed nothing. "
+    scales = skipped.groupby("step")["loss_scale"].first()
+    in_a_row = len(numbers) >= 10 and numbers[-10] == rows["step"].max() - 9
+    if (scales == 1).all() or (in_a_row and scales.iloc[-10:].nunique() == 1):
+        message += "The loss scale cannot mend that: look for a bad batch, or a loss that diverges."
+        yield Finding("skipped_steps", "warning", step, ranks_of(first), message, "norm_averaging")
+    else:
+        message += f"That is how the loss scale finds its level (now {rows['loss_scale'].iloc[-1]:g}), and is harmless if it stays rare."
+        yield Finding("skipped_steps", "note", step, ranks_of(first), message, "norm_averaging")

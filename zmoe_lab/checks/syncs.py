@@ -1,0 +1,56 @@
+"""The host does not wait for the device in the middle of a pass."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from zmoe_lab.checks.finding import Finding, NotCheckedError, Severity, count, need, ranks_of
+from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.evidence import Evidence
+
+_MOST_SITES = 5
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    trace = evidence.trace
+    if "syncs" in trace.info.lacks and trace.syncs.empty:
+        raise NotCheckedError(trace.info.lacks["syncs"])
+    if trace.syncs.empty:
+        need(trace, "kernels", otherwise="No work on a device was recorded.")
+        return
+    rows = trace.syncs
+    in_pass = rows["phase"].isin(["forward", "backward"])
+    # Elsewhere a wait per micro-batch is usual, as for `loss.item()`, and the step waits once for its norm.
+    passes = max(
+        trace.info.accumulation_steps or 1, int(trace.phases["micro"].max()) + 1 if len(trace.phases) else 1
+    )
+    repeated = (rows.groupby(["rank", "step", "site"])["site"].transform("size") > 4 * passes) & ~rows[
+        "by_engine"
+    ]
+    suspects = rows[(in_pass | repeated) & ~(in_pass & rows["by_engine"] & (rows["stream"] == "copy"))]
+    costs = suspects.groupby("site")["duration_us"].sum().sort_values(ascending=False)
+    for site in costs.index[:_MOST_SITES]:
+        yield _describe(trace, suspects[suspects["site"] == site])
+
+
+def _describe(trace: TraceData, rows: pd.DataFrame) -> Finding:
+    row, steps = rows.iloc[0], len(rows.drop_duplicates(["rank", "step"]))
+    cost_us = rows["duration_us"].sum() / steps
+    length_us = (trace.steps["end_us"] - trace.steps["start_us"]).mean()
+    share = cost_us / length_us if length_us > 0 else float("nan")
+    code = f" (`{row['code']}`)" if row["code"] else ""
+    message = (
+        f"{row['site']}{code} makes the host wait for the device {count(round(len(rows) / steps), 'time')} a step"
+        f"{f', in {row.phase}' if row['phase'] else ''}: {cost_us / 1000:.3g} ms"
+        f"{' of modelled time' if trace.info.clock == 'modelled' else ''}"
+        f"{f', {share:.0%} of the step' if 0.005 < share <= 1 else ''}. Meanwhile it enqueues nothing, so the device runs dry afterwards. "
+    )
+    ours = row["by_engine"] and trace.info.source == "zmoe_lab"
+    if ours:
+        message += "This wait is the engine's own, and the price of a setting such as `drop_tokens=False`."
+    elif "device" in row["op"]:
+        message += "Create the tensor on the device, or copy it from pinned memory with `non_blocking=True`."
+    else:
+        message += "Keep the value on the device, and read it after the step if you need it."
+    severity: Severity = "note" if ours or (trace.info.source == "profiler" and share < 0.01) else "warning"
+    return Finding("syncs", severity, int(rows["step"].min()), ranks_of(rows), message, "sync_timeline")

@@ -1,0 +1,41 @@
+"""Every token makes k choices, and an expert keeps as many of them as it has room for."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from zmoe_lab.checks.finding import Finding, NotCheckedError, again, first_step, name_some, need, ranks_of
+from zmoe_lab.tables.evidence import Evidence
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    need(evidence.trace, "routing", otherwise="No MoE layer was called.")
+    rows = evidence.trace.routing
+    rows = rows.assign(call=(rows["expert"] == 0).cumsum())
+    rows = rows[rows["routed"] >= 0]
+    if rows.empty:
+        raise NotCheckedError("This gate does not say how many choices named each expert.")
+    rows = rows.assign(
+        room=np.where(rows["capacity"] < 0, rows["routed"], rows[["routed", "capacity"]].min(axis=1))
+    )
+    chosen = rows.groupby("call")["routed"].transform("sum")
+    wrong = rows[(rows["kept"] != rows["room"]) | (chosen != rows["tokens"] * rows["k"])]
+    if wrong.empty:
+        return
+    step, bad = first_step(wrong)
+    call = rows[rows["call"] == bad["call"].iloc[0]]
+    row = call.loc[(call["kept"] - call["room"]).abs().idxmax()]
+    message = f"The gate of {name_some(bad['layer'])} miscounts its tokens. On rank {row['rank']}, "
+    if call["routed"].sum() != row["tokens"] * row["k"]:
+        message += (
+            f"{row['tokens']:,} tokens with k = {row['k']} made {call['routed'].sum():,} choices instead of "
+            f"{row['tokens'] * row['k']:,}. Give each token exactly k different experts."
+        )
+    else:
+        capacity = "no limit" if row["capacity"] < 0 else f"a capacity of {row['capacity']:,}"
+        message += (
+            f"it kept {call['kept'].sum():,} choices where there was room for {call['room'].sum():,}: expert "
+            f"{row['expert']} was chosen {row['routed']:,} times, has {capacity} and kept {row['kept']:,}. Keep "
+            "min(routed, capacity): when tokens compete for slots, those that did not choose the expert must rank last."
+        )
+    yield Finding("tokens", "error", step, ranks_of(bad), message + again(wrong), "routing")

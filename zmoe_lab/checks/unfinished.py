@@ -1,0 +1,31 @@
+"""The run came to its end."""
+
+from collections.abc import Iterator
+
+from zmoe_lab.checks.finding import Finding, name_ranks, need, ranks_of
+from zmoe_lab.tables.evidence import Evidence
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    trace = evidence.trace
+    need(trace, "endings", otherwise="The recording had not ended when this trace was taken.")
+    broken = trace.endings[trace.endings["how"] != "stopped"]
+    if broken.empty:
+        return
+    # Once one rank is gone, the others fail in their next collective. That is no news.
+    raised = broken[broken["how"] == "raised"]
+    own = raised[~raised["error"].str.contains(r"(?i)connection (?:closed|reset)|timed out")]
+    row = next(rows for rows in (own, raised, broken) if len(rows)).sort_values("step", kind="stable").iloc[0]
+    same = broken[(broken["error"] == row["error"]) & (broken["step"] == row["step"])]
+    where = (
+        f"in the {row['phase']} phase of micro-batch {row['micro']}" if row["phase"] else "outside the engine"
+    )
+    if row["how"] == "raised":
+        message = f"On {name_ranks(same['rank'])} the run ended {where}, with {row['error']}"
+    else:
+        message = f"On {name_ranks(same['rank'])} the run was interrupted {where}."
+        for call in trace.collectives[trace.collectives["rank"] == row["rank"]].tail(1).to_dict("records"):
+            message += f" The last collective of rank {row['rank']} was {call['op']} at {call['site']}."
+    yield Finding(
+        "unfinished", "error" if len(raised) else "warning", int(row["step"]), ranks_of(same), message
+    )

@@ -1,0 +1,145 @@
+"""Every element follows Adam's rule, with a step count equal to the number of updates."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from zmoe_lab.checks.finding import Finding, NotCheckedError, again, first_step, name_some, need, ranks_of
+from zmoe_lab.tables.evidence import Evidence
+from zmoe_lab.tables.rounding import FLOAT32, gradient_rounding
+
+_TINY = 1e-36  # below this, float32 kernels may flush to zero
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    trace = evidence.trace
+    need(trace, "updates", "hyperparameters", otherwise="No optimizer step was recorded.")
+    rows = evidence.updates.merge(trace.hyperparameters, on=["rank", "step", "group"])
+    if not rows["rule"].isin(["adam", "adamw"]).any():
+        raise NotCheckedError(
+            f"It knows plain Adam and AdamW with fp32 state, and {trace.info.optimizer} is not run as one."
+        )
+    rows = rows.merge(trace.norms[["rank", "step", "clip_factor"]], on=["rank", "step"])
+    state = ["consumed", "master_before", "m_before", "v_before", "m_after"]
+    rows = rows[
+        (rows["rule"] != "other")
+        & np.isfinite(rows[state]).all(axis=1)
+        & ~evidence.edited(rows, "weights", "step")
+    ]
+    rows = rows[rows["consumed"].abs() < 1e18]  # past this its square overflows, in any implementation
+    if rows.empty:
+        raise NotCheckedError("No step made a finite update.")
+
+    # Each stage starts from what was measured in the one before, so that an error is blamed on one of them.
+    stages = pd.DataFrame({
+        "first moment": _first_moment_is_off(rows, gradient_rounding(trace.info).relative),
+        "second moment": _second_moment_is_off(rows),
+        "weight": _weight_is_off(rows),
+    })  # fmt: skip
+    wrong = rows[stages.any(axis=1)]
+    if wrong.empty:
+        return
+    step, bad = first_step(wrong)
+    stage = next(name for name in stages if stages.loc[bad.index, name].any())
+    bad, watched = bad[stages.loc[bad.index, stage]], int((rows["step"] == step).sum())
+    message = (
+        f"The {stage} does not follow {'AdamW' if bad['rule'].iloc[0] == 'adamw' else 'Adam'} at {len(bad):,} of "
+        f"{watched:,} watched elements, in {name_some(evidence.names[bad['tensor']])}. "
+    )
+    message += _example(evidence, bad, stage) + _suspect(evidence, bad, stage, watched)
+    yield Finding("update", "error", step, ranks_of(bad), message + again(wrong))
+
+
+def _l2(rows: pd.DataFrame) -> pd.Series:
+    return (rows["weight_decay"] * rows["master_before"]).where(rows["rule"] == "adam", 0.0)
+
+
+def _intake_noise(rows: pd.DataFrame) -> pd.Series:
+    """`consumed` is a difference of two rounded moments, with 1 - beta1 itself rounded."""
+    sizes = rows["m_before"].abs() + rows["m_after"].abs() + rows["consumed"].abs() + _l2(rows).abs()
+    return 4 * FLOAT32 * sizes / (1 - rows["beta1"]) + _TINY
+
+
+def _first_moment_is_off(rows: pd.DataFrame, rounding: float) -> pd.Series:
+    wanted = rows["clip_factor"] * rows["reduced"]
+    return (rows["consumed"] - wanted).abs() > _intake_noise(rows) + (3e-4 + 2 * rounding) * wanted.abs()
+
+
+def _second_moment(rows: pd.DataFrame) -> pd.Series:
+    return rows["beta2"] * rows["v_before"] + (1 - rows["beta2"]) * (rows["consumed"] + _l2(rows)) ** 2
+
+
+def _second_moment_is_off(rows: pd.DataFrame) -> pd.Series:
+    taken, noise = (rows["consumed"] + _l2(rows)).abs(), _intake_noise(rows)
+    slack = (
+        8 * FLOAT32 * (rows["v_before"] + taken**2)
+        + (1 - rows["beta2"]) * noise * (2 * taken + noise)
+        + _TINY
+    )
+    return ~((rows["v_after"] - _second_moment(rows)).abs() <= slack)
+
+
+def _change(rows: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    """What Adam adds to each weight: from the moments, and from decoupled decay."""
+    first = (1 - rows["beta1"] ** rows["count"]).where(rows["bias_correction"], 1.0)
+    second = (1 - rows["beta2"] ** rows["count"]).where(rows["bias_correction"], 1.0)
+    move = -rows["lr"] * rows["m_after"] / first / ((rows["v_after"] / second) ** 0.5 + rows["eps"])
+    return move, (-rows["lr"] * rows["weight_decay"] * rows["master_before"]).where(
+        rows["rule"] == "adamw", 0.0
+    )
+
+
+def _weight_is_off(rows: pd.DataFrame) -> pd.Series:
+    move, decay = _change(rows)
+    slack = 6 * FLOAT32 * rows["master_before"].abs() + 1e-5 * decay.abs() + _TINY
+    slack += (1e-5 + 4 * FLOAT32 / (1 - rows[["beta1", "beta2"]].max(axis=1))) * move.abs()
+    return np.isfinite(move) & ~((rows["master_after"] - rows["master_before"] - move - decay).abs() <= slack)
+
+
+def _example(evidence: Evidence, bad: pd.DataFrame, stage: str) -> str:
+    if stage == "weight":
+        move, decay = _change(bad)
+        verb, found, wanted = "moved by", bad["master_after"] - bad["master_before"], move + decay
+    elif stage == "second moment":
+        verb, found, wanted = "became", bad["v_after"], _second_moment(bad)
+    else:
+        verb, found, wanted = "took in a gradient of", bad["consumed"], bad["clip_factor"] * bad["reduced"]
+    at = (found - wanted).abs().fillna(np.inf).idxmax()
+    where = f"element {bad['index'][at]} of {evidence.names[bad['tensor'][at]]} on rank {bad['rank'][at]}"
+    return f"At {where} it {verb} {found[at]:.5g} instead of {wanted[at]:.5g}. "
+
+
+def _suspect(evidence: Evidence, bad: pd.DataFrame, stage: str, watched: int) -> str:
+    """Try the usual wrong formulas, and look at where the wrong elements lie."""
+    owned = evidence.trace.parameters[["rank", "parameter", "stop"]]
+    places = bad.assign(parameter=evidence.names[bad["tensor"]]).merge(owned, on=["rank", "parameter"])
+    if len(bad) < watched and (places["stop"] - places["index"] <= 64).all():
+        return (
+            "All of them lie at the end of a tensor or shard. Give the kernel's tail, the elements left over "
+            "after its last whole vector, the same formula as its main loop."
+        )
+    if stage == "first moment":
+        return "Other elements were scaled differently. Clip all parameter groups by one factor, and check beta1."
+    if stage == "second moment":
+        return "The two moments did not see the same gradient. Check both betas, and that the gradient is squared."
+    updates = int(bad["count"].iloc[0])
+    for shift in (1, -1, 2):
+        if updates + shift > 0 and not _weight_is_off(bad.assign(count=bad["count"] + shift)).any():
+            return (
+                f"The bias correction is that of step {updates + shift}, but this is update {updates}. Count only "
+                "real updates: a dummy step that creates the optimizer's state must not count."
+            )
+    variants = {
+        "The bias correction is missing. Divide each moment by 1 - beta ** step.": bad.assign(
+            bias_correction=False
+        ),
+        "The weight decay is missing. AdamW takes it off the weight.": bad.assign(rule="adam"),
+        "The decay was taken off the weight, as in AdamW. Adam adds it to the gradient.": bad.assign(
+            rule="adamw"
+        ),
+    }
+    for text, variant in variants.items():
+        if not _weight_is_off(variant).any():
+            return text
+    return "Compare the optimizer with torch.optim.AdamW: its learning rate, its decay mode and where eps is added."

@@ -1,0 +1,207 @@
+"""Follow one rank through its steps, and pack each one as it ends."""
+
+import copy
+import hashlib
+import secrets
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch.distributed as dist
+from torch import Tensor
+
+from zmoe_lab.events import Event, PhaseEnded, PhaseStarted, WeightsEdited
+from zmoe_lab.tables.data import RunInfo
+from zmoe_lab.tracing import outbox
+from zmoe_lab.tracing.autograd_probe import AutogradProbe
+from zmoe_lab.tracing.builder import RankLog
+from zmoe_lab.tracing.chunk import MAX_ROWS, Chunk, Rows
+from zmoe_lab.tracing.optimizer_probe import OptimizerProbe
+from zmoe_lab.tracing.sampling import Piece, Watchlist
+from zmoe_lab.tracing.source import Source, dtype_name
+from zmoe_lab.tracing.timeline import Timeline, rank_text
+
+
+@dataclass
+class Claims:
+    """What the engine says about its step. The checks hold these against the measurements."""
+
+    norm: float = np.nan
+    limit: float = np.nan
+    loss_scale: float = 1.0
+    skipped: bool = False
+
+
+class Recorder:
+    def __init__(self, source: Source, max_bytes: int) -> None:
+        self.source, self._max_bytes = source, max_bytes
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.info = source.info
+        self.info.world_size = dist.get_world_size() if dist.is_initialized() else 1
+        self.info.ranks, self.info.run_id = [self.rank], _shared_id(source)
+        if self.info.device == "cpu":
+            why = 'The CPU has no device to wait for or copy to. Run on device="lab" to see this.'
+            self.info.lacks |= {"syncs": why, "transfers": why}
+        self.log = RankLog()
+        self.running = True
+        self._sent_info: RunInfo | None = None
+        self._thread = threading.current_thread()
+        self._closing = threading.RLock()  # a watchdog may stop the recording from another thread
+
+        watchlist = Watchlist(source.pieces)
+        self.timeline = Timeline(source.accelerator, source.memory, source.memory_is_cheap)
+        self.autograd = AutogradProbe(watchlist, source.accelerator)
+        self.optimizer = OptimizerProbe(watchlist, source.fresh)
+        self.step = source.step
+        self.weight = 1 / (self.info.world_size * (self.info.accumulation_steps or 1))
+        self._whole_window = not source.mid_window
+        self._begin_step()
+        try:
+            source.attach(self)
+        except BaseException:
+            self._detach()
+            raise
+        outbox.opened(self.stop)
+        self._send(self._describe(watchlist), detail=False)
+
+    def _begin_step(self) -> None:
+        self.claims = Claims()
+        self._start_us = np.nan
+        self._in_step = False
+        self._reduced = False
+        self._unscale = 1.0
+
+    def _describe(self, watchlist: Watchlist) -> Rows:
+        rows = Rows()
+        for piece in watchlist.pieces:
+            rows.add(
+                "parameters", parameter=piece.name, kind=piece.kind, shape="x".join(map(str, piece.shape)),
+                numel=piece.numel, dtype=dtype_name(piece.dtype), trainable=piece.param.requires_grad,
+                holders=rank_text(piece.holders), start=piece.start, stop=piece.stop,
+            )  # fmt: skip
+        for sample, (name, index) in enumerate(watchlist.coordinates):
+            rows.add("coordinates", sample=sample, parameter=name, index=index)
+        return rows
+
+    def on_event(self, event: Event) -> None:
+        """The engine's events. A source that has none of its own makes them up."""
+        if not self.running:
+            return
+        if isinstance(event, PhaseStarted):
+            self._phase_started(event)
+        elif isinstance(event, WeightsEdited) and self.autograd.has_passes and not self._in_step:
+            self._whole_window = False  # loading a checkpoint, say, may throw the window's gradient away
+        self.timeline.record(event)
+        if isinstance(event, PhaseEnded) and event.phase == "backward":
+            self.autograd.end()
+        elif isinstance(event, PhaseEnded) and event.phase == "step":
+            with self._closing:
+                self._close_step(finished=True)
+
+    def _phase_started(self, event: PhaseStarted) -> None:
+        if self.timeline.phase == "backward":  # it raised, and the program went on
+            self._whole_window = False
+        elif self.timeline.phase == "step":
+            self._close_step(finished=False)
+        if np.isnan(self._start_us):
+            self._start_us = self.timeline.now()
+        if event.phase == "backward":
+            self.autograd.begin(event.micro, event.loss, self.weight)
+            # A 16-bit loss rounds the seed, and so every gradient.
+            if event.loss is not None and dtype_name(event.loss.dtype) not in self.info.gradient_dtypes.split(
+                ","
+            ):
+                self.info.gradient_dtypes += f",{dtype_name(event.loss.dtype)}"
+        elif event.phase == "step":
+            self._in_step = True
+            self.autograd.discard_loose()
+            with self.reading() as probe:
+                probe.read_working("before")
+
+    @contextmanager
+    def reading(self) -> Iterator[OptimizerProbe]:
+        """For the source to say when, and from where, the optimizer's side can be read."""
+        with self.source.accelerator.unobserved():
+            yield self.optimizer
+
+    def reduced(self, gradients: Iterable[tuple[Piece, Tensor | None]], unscale: float) -> None:
+        """Some of the reduced gradient. Times `unscale`, it is the gradient of the objective, unclipped."""
+        self._reduced, self._unscale = True, unscale
+        with self.reading() as probe:
+            probe.read_reduced(gradients)
+
+    def _close_step(self, finished: bool, ending: dict[str, object] | None = None) -> None:
+        if not self.running:
+            return
+        with self.reading(), np.errstate(all="ignore"):
+            rows = self.timeline.take_rows()
+            loss = self.autograd.finish(rows if self._whole_window else None)
+            if self._in_step:
+                claims, lr = self.claims, self.optimizer.lr
+                measured = self.optimizer.finish(rows, self._unscale, claims.skipped, finished)
+                measured |= (
+                    {} if self._reduced else dict.fromkeys(("dense_sq", "expert_sq", "share_sq"), np.nan)
+                )
+                rows.add("norms", reported=claims.norm, limit=claims.limit, **measured)
+                rows.add(
+                    "steps", start_us=self._start_us, end_us=self.timeline.now(), loss=loss, lr=lr,
+                    loss_scale=claims.loss_scale, skipped=claims.skipped, unfinished=not finished,
+                )  # fmt: skip
+        if ending:
+            rows.add("endings", **ending)
+        self._send(rows)
+        self.step += 1
+        self._whole_window = True
+        self._begin_step()
+
+    def _send(self, rows: Rows, detail: bool = True) -> None:
+        for table in rows.overflowed:
+            note = f"Some step had more than {MAX_ROWS:,} rows of `{table}`. The rest of them were dropped."
+            self.info.notes += [] if note in self.info.notes else [note]
+        changed = self.info != self._sent_info
+        if changed:
+            self._sent_info = copy.deepcopy(self.info)
+        chunk = Chunk(
+            self.rank, self.step, self._sent_info if changed else None, self.info.run_id, self._max_bytes,
+            rows.pack(summary=True), rows.pack(summary=False) if detail else b"",
+        )  # fmt: skip
+        self.log.add(chunk)
+        outbox.send(chunk)
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """Write what there is of the current step, and leave the engine as it was."""
+        with self._closing:
+            if not self.running:
+                return
+            stuck = threading.current_thread() is not self._thread or bool(self.timeline.phase)
+            how = "raised" if isinstance(error, Exception) else "interrupted" if error or stuck else "stopped"
+            ending: dict[str, object] = {
+                "micro": self.timeline.micro,
+                "phase": self.timeline.phase,
+                "how": how,
+            }
+            ending["error"] = f"{type(error).__name__}: {error}"[:2000] if error else ""
+            self._detach()
+            outbox.closed(self.stop)
+            try:
+                self._close_step(finished=False, ending=ending)
+            finally:
+                self.running = False
+
+    def _detach(self) -> None:
+        self.source.detach()
+        self.autograd.remove()
+
+
+def _shared_id(source: Source) -> str:
+    """One random name on all ranks. The first to arrive leaves it in the job's store, and nobody waits."""
+    mine = secrets.token_hex(8)
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return mine
+    store = dist.distributed_c10d._get_default_store()
+    engine = repr((source.info.source, source.info.stage, source.step, [one.shape for one in source.pieces]))
+    key = f"zmoe_lab/trace/{hashlib.sha256(engine.encode()).hexdigest()[:16]}"
+    turn = store.add(f"{key}/rank/{dist.get_rank()}", 1)  # the same engine may be traced again
+    return store.compare_set(f"{key}/{turn}", "", mine).decode()
