@@ -22,7 +22,6 @@ _ECHO = re.compile(
     r"Timed out waiting \d+ms|pair closure|wait timeout after|remote process exited",
     re.DOTALL,
 )
-_UNEVEN = ("all_to_all", "scatter", "gather")  # ranks may rightly pass different sizes to these
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 Turn = dict[int, Entry | None]  # what each member did at one turn of a group; None if it has not come
@@ -149,7 +148,8 @@ def _turns(states: list[RankState]) -> list[Turn]:
 
 def _odd_call(turn: Turn) -> tuple[int, str] | None:
     entries = {rank: entry for rank, entry in turn.items() if entry}
-    shapes = {r: (e.op, e.dtype, 0 if e.op in _UNEVEN else e.numel) for r, e in entries.items()}
+    # Only in an all-to-all may ranks rightly pass different sizes.
+    shapes = {r: (e.op, e.dtype, 0 if e.op == "all_to_all" else e.numel) for r, e in entries.items()}
     usual = Counter(shapes.values()).most_common(1)[0][0]
     odd = [rank for rank in shapes if shapes[rank] != usual]
     if not odd:

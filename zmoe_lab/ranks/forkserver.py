@@ -7,7 +7,6 @@ runs the user's script again in every child, and is shared with whatever else th
 import gc
 import json
 import os
-import select
 import signal
 import socket
 import struct
@@ -19,11 +18,13 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
+from multiprocessing.connection import wait
 from typing import NoReturn
+
+from zmoe_lab import device
 
 # What a first training step imports. `torch.optim` pulls in `torch._dynamo`, which takes seconds.
 PRELOAD = (
-    "torch",
     "torch._dynamo",
     "tqdm.auto",
     "zmoe_lab.ranks.worker",
@@ -38,13 +39,15 @@ _lock = threading.Lock()
 _server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
 
-def warm_up() -> socket.socket:
+def _running_server() -> socket.socket:
     """Start this process's server unless it runs. It loads in the background."""
     global _server
     if not hasattr(os, "fork"):
         raise OSError("Local ranks need fork(), which Windows lacks. Run zmoe_lab inside WSL 2.")
     with _lock:
-        if _server is not None and _server[0].poll() is not None:
+        # The server never writes, so its socket is readable only once it has died.
+        if _server is not None and wait([_server[1]], 0):
+            _server[0].wait()
             _server[1].close()
             _server = None
         if _server is None:
@@ -64,7 +67,7 @@ def warm_up() -> socket.socket:
 
 def request_fork(status: socket.socket, files: Sequence[int]) -> None:
     """Ask for a rank that owns `files`. Its pid, and in the end its exit code, arrive on `status`."""
-    socket.send_fds(warm_up(), [b"f"], [status.fileno(), *files])
+    socket.send_fds(_running_server(), [b"f"], [status.fileno(), *files])
 
 
 def import_path() -> list[str]:
@@ -81,10 +84,7 @@ def serve() -> NoReturn:
     """Fork on request until the parent is gone, and then leave no rank behind."""
     parent = os.getppid()
     requests = socket.socket(fileno=int(sys.argv[2]))
-    for name in PRELOAD:
-        with suppress(Exception):  # the rank that needs it will raise, where the user can see it
-            import_module(name)
-    gc.freeze()  # or a rank's first collection would copy every page that holds an object
+    _preload()
 
     wake_read, wake_write = socket.socketpair()
     wake_write.setblocking(False)
@@ -94,7 +94,7 @@ def serve() -> NoReturn:
     try:
         # The pid matters too: a fork of the parent keeps the socket open after the parent has died.
         while os.getppid() == parent:
-            ready, _, _ = select.select([requests, wake_read], [], [], 1.0)
+            ready = wait([requests, wake_read], 1.0)
             if wake_read in ready:
                 wake_read.recv(4096)
                 _report_exits(children)
@@ -113,6 +113,19 @@ def serve() -> NoReturn:
         kill_group(pid)
         os.waitpid(pid, 0)
     os._exit(0)
+
+
+def _preload() -> None:
+    chosen = "TORCHINDUCTOR_CACHE_DIR" in os.environ
+    for name in PRELOAD:
+        with suppress(Exception):  # the rank that needs it will raise, where the user can see it
+            import_module(name)
+    with suppress(Exception):
+        device.warm_up()
+    if not chosen:
+        with suppress(KeyError, OSError):  # importing dynamo made this empty folder; it makes it again on use
+            os.rmdir(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+    gc.freeze()  # or a rank's first collection would copy every page that holds an object
 
 
 def _fork(files: list[int], inherited: list[socket.socket]) -> int:

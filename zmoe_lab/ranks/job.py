@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from zmoe_lab.ranks import failures
-from zmoe_lab.ranks.messages import Pulse, Raised, Returned, Traced
+from zmoe_lab.ranks.messages import HandedOver, Pulse, Raised, Returned, Traced, Warned
 from zmoe_lab.ranks.output import Console
 from zmoe_lab.ranks.process import RankProcess
 from zmoe_lab.ranks.results import RankError, Recording
@@ -43,6 +43,8 @@ class Job:
                 error = KeyboardInterrupt() if self.interrupted else self._find_error()
                 if error is not None and keep_ranks:
                     self._call_back()
+                if isinstance(error, RankError):
+                    self._collect_traces()
             finally:
                 for state in self.states:
                     self._read_output(state)
@@ -103,6 +105,13 @@ class Job:
                 state.process.interrupt()
         self._pump_until(lambda: all(s.waited > 0.5 for s in self.states if s.running), SETTLE_SECONDS)
 
+    def _collect_traces(self) -> None:
+        """The step in which the ranks are stuck is the one that the user will want to see."""
+        stuck = [state for state in self.states if state.running]
+        for state in stuck:
+            state.process.journal.request_trace()
+        self._pump_until(lambda: all(s.handed_over or not s.running for s in stuck), SETTLE_SECONDS)
+
     def _pump_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds
         while not done() and time.monotonic() < deadline:
@@ -133,6 +142,10 @@ class Job:
                 state.note(message)
             elif isinstance(message, Traced):
                 self.recording.add(message.chunk)
+            elif isinstance(message, Warned):
+                self.console.warn(state.rank, message.text)
+            elif isinstance(message, HandedOver):
+                state.handed_over = True
             else:
                 state.outcome = message
             if not state.process.ended:

@@ -9,14 +9,13 @@ import mmap
 import struct
 from collections import Counter
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from zmoe_lab.events import CollectiveStarted
+from zmoe_lab.events import CollectiveStarted
 
 SLOTS, SLOT_BYTES = 64, 2048
 _WORD = struct.Struct("q")
-_COUNT, _STOP_AFTER, _FIRST_SLOT = 0, 8, 16  # offsets
+_COUNT, _STOP_AFTER, _TRACE_WANTED, _FIRST_SLOT = 0, 8, 16, 24  # offsets
 SIZE = _FIRST_SLOT + SLOTS * SLOT_BYTES
 
 
@@ -33,7 +32,7 @@ class Entry(NamedTuple):
     @property
     def is_pairwise(self) -> bool:
         """Sends and receives involve two ranks, whatever their group."""
-        return "send" in self.op or "recv" in self.op
+        return self.op in ("send", "recv")
 
 
 class Journal:
@@ -50,7 +49,17 @@ class Journal:
         """Interrupt the rank when it would start more than `count` collectives. 0 lifts the limit."""
         _WORD.pack_into(self._memory, _STOP_AFTER, count)
 
-    def record(self, event: "CollectiveStarted") -> None:
+    def request_trace(self) -> None:
+        """Ask for the unfinished step's trace. A message would not do: a stuck rank reads none."""
+        self._memory[_TRACE_WANTED] = 1
+
+    def take_request_for_trace(self) -> bool:
+        if not self._memory[_TRACE_WANTED]:
+            return False
+        self._memory[_TRACE_WANTED] = 0
+        return True
+
+    def record(self, event: CollectiveStarted) -> None:
         count = self.count
         if 0 < _WORD.unpack_from(self._memory, _STOP_AFTER)[0] <= count:
             self.stop_after(0)

@@ -77,6 +77,16 @@ class Traced:
 
 
 @dataclass(frozen=True)
+class Warned:
+    text: str
+
+
+@dataclass(frozen=True)
+class HandedOver:
+    """A rank that is about to be stopped has sent the rest of its trace."""
+
+
+@dataclass(frozen=True)
 class Pulse:
     """Where a busy rank is, a few times a second."""
 

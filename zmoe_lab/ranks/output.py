@@ -29,6 +29,7 @@ class Console:
         self._size = size
         self._unfinished: dict[tuple[int, str], str] = defaultdict(str)
         self._lines: list[tuple[int, str, str]] = []
+        self._warnings: set[str] = set()
         self._bar = "stdout", ""  # its stream and text, as shown now
         self._shown_at = time.monotonic()
 
@@ -38,6 +39,11 @@ class Console:
         if "\r" in rest:
             rest = "\r" + _last_drawn(rest) + "\r" * rest.endswith("\r")
         self._unfinished[rank, stream] = rest
+
+    def warn(self, rank: int, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self._lines += [(rank, "stderr", line) for line in text.splitlines()]
 
     def refresh(self) -> None:
         if time.monotonic() - self._shown_at >= BATCH_SECONDS:
@@ -58,8 +64,9 @@ class Console:
         bar = bars[0] if bars else ("stdout", "")
         if not self._lines and bar == self._bar:
             return
-        if self._bar[1]:
-            _print(self._bar[0], "\r" + " " * len(self._bar[1]) + "\r")
+        if stale := self._bar[1]:
+            covered = not self._lines and bar[0] == self._bar[0] and len(bar[1]) >= len(stale)
+            _print(self._bar[0], "\r" if covered else "\r" + " " * len(stale) + "\r")
         for rank, stream, line in sorted(self._lines, key=lambda line: line[0]):
             _print(stream, f"{self._mark(rank)}{line}\n")
         _print(*bar)

@@ -3,27 +3,21 @@
 import inspect
 import io
 import marshal
-import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
 
+from zmoe_lab.device import reduce_on_host
+
 
 class _HostPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file name
-        torch = sys.modules.get("torch")  # without torch there are no tensors, and no need to import it
-        if torch is not None:
-            # A Parameter pickles its data as a plain tensor, so it comes through here too.
-            if type(value) is torch.Tensor and value.device.type not in ("cpu", "meta"):
-                host = value.detach().cpu().requires_grad_(value.requires_grad)
-                return host.__reduce_ex__(self.proto)
-            if isinstance(value, torch.device) and value.type == "lab":
-                return str, (str(value),)  # torch refuses the name until the device is registered
-        return super().reducer_override(value)
+        reduced = reduce_on_host(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
 def dumps(value: object) -> bytes:

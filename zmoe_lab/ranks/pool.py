@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
+from zmoe_lab.device import resolve
 from zmoe_lab.ranks import cells
 from zmoe_lab.ranks.job import Job
 from zmoe_lab.ranks.live import LiveDashboard
@@ -60,6 +61,7 @@ class _Processes:
             raise ValueError(f"`timeout` must be a positive number of seconds, or None, not {timeout!r}.")
         self.size = operator.index(size)
         self.device = device
+        self.kind = resolve(device, self.size)  # refuses an unknown device before any process starts
         self.timeout = timeout if timeout is not None and timeout < 1e7 else None  # gloo has no infinity
         self.running: list[RankProcess] = []
         self.job: Job | None = None
@@ -205,7 +207,7 @@ class Ranks:
 
     def __repr__(self) -> str:
         state = "running" if self._processes.running else "stopped"
-        return f"<Ranks: {len(self)} on {self._processes.device!r}, {state}>"
+        return f"<Ranks: {len(self)} on {self._processes.kind}, {state}>"
 
     def _magic(self, line: str, cell: str) -> None:
         """Run the cell on the newest `Ranks`, or with `%%ranks name` on those in that variable."""

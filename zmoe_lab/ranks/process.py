@@ -90,6 +90,8 @@ class RankProcess:
     def has_ended(self, within: float = 0.0) -> bool:
         if not self.ended and wait([self.status], within):
             self.ended, self.exit_code = True, self._read_status()
+            if self.exit_code is None:
+                forkserver.kill_group(self.pid)
         return self.ended
 
     def kill(self) -> None:

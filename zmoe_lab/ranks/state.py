@@ -14,6 +14,7 @@ class RankState:
     first_here: Pulse | None = None  # the first pulse from the place where the rank still is
     last_words: str = ""  # the end of its stderr
     hung_up: bool = False
+    handed_over: bool = False
 
     @property
     def rank(self) -> int:

@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import io
 import linecache
 import os
 import pickle
@@ -12,10 +11,12 @@ import threading
 import time
 import traceback
 import types
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy
 import torch
@@ -26,10 +27,11 @@ from zmoe_lab import device
 from zmoe_lab.events import CollectiveStarted, Event
 from zmoe_lab.ranks.forkserver import kill_group
 from zmoe_lab.ranks.journal import Journal
-from zmoe_lab.ranks.messages import Call, Frame, Join, Pulse, Raised, Returned, Traced
+from zmoe_lab.ranks.messages import Call, Frame, HandedOver, Join, Pulse, Raised, Returned, Traced, Warned
 from zmoe_lab.ranks.pickling import dumps
+from zmoe_lab.tracing import outbox
 
-PULSE_SECONDS = 0.2
+PULSE_SECONDS = 0.1
 _HERE = os.path.dirname(__file__)
 
 
@@ -37,8 +39,8 @@ def main(channel: int, journal: int, store_socket: int | None = None) -> None:
     for file in (channel, journal):
         os.set_inheritable(file, False)
     sys.stdout, sys.stderr = (
-        io.TextIOWrapper(io.FileIO(n, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
-        for n in (1, 2)
+        open(number, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+        for number in (1, 2)
     )
     sys.modules["__main__"] = types.ModuleType("__main__")  # holds the variables of `%%ranks` cells
     tqdm.set_lock(threading.RLock())  # its default is a named semaphore, which a killed rank would leak
@@ -54,23 +56,23 @@ class Worker:
         self.journal = journal
         self.store_socket = store_socket  # rank 0's, already listening on loopback
         self.sending = threading.Lock()
+        self.pid = os.getpid()
         self.busy = False
         self.interruptible = False
         self.interrupt_pending = False
 
     def serve(self) -> None:
         signal.signal(signal.SIGINT, self.on_interrupt)
+        warnings.showwarning = self.on_warning
         threading.Thread(target=self.watch, args=(os.getppid(),), name="zmoe pulse", daemon=True).start()
         with suppress(EOFError, OSError):
             while command := self.channel.recv():
                 self.busy = True
                 outcome = self.attempt(self.join if isinstance(command, Join) else self.call, command)
-                if getattr(command, "ends_trace", False):
-                    ending = self.attempt(_flush_trace)
-                    outcome = (
-                        ending if isinstance(ending, Raised) and isinstance(outcome, Returned) else outcome
-                    )
                 self.busy = False
+                for stream in (sys.stdout, sys.stderr):
+                    with suppress(ValueError):  # the user closed it
+                        stream.flush()
                 self.send(outcome)
         vars(sys.modules["__main__"]).clear()
         gc.collect()  # so that files the user left open are written out
@@ -93,7 +95,7 @@ class Worker:
         torch.set_num_threads(command.threads)
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         accelerator = device.select(pickle.loads(command.device))
-        getattr(accelerator, "collective_hooks", accelerator.hooks).subscribe(self.on_event)
+        accelerator.collective_hooks.subscribe(self.on_event)
         # The parent sees a hang first. gloo's own limit is for waits inside C++, such as DDP's.
         patience = timedelta(days=365) if command.timeout is None else timedelta(seconds=command.timeout + 10)
         store = dist.TCPStore(
@@ -101,7 +103,7 @@ class Worker:
             int(os.environ["MASTER_PORT"]),
             size,
             is_master=rank == 0,
-            timeout=patience,
+            timeout=max(patience, timedelta(minutes=2)),  # starting is slow on a busy machine
             wait_for_workers=False,
             master_listen_fd=self.store_socket,
         )
@@ -109,20 +111,34 @@ class Worker:
             accelerator.backend, store=store, rank=rank, world_size=size, timeout=patience
         )
         vars(sys.modules["__main__"]).update(rank=rank, world_size=size, device=accelerator.device)
-        with suppress(ImportError):
-            from zmoe_lab.tracing import outbox
-
-            outbox.set_sink(lambda chunk: self.send_from_call(Traced(chunk)))
+        outbox.set_sink(lambda chunk: self.send_from_call(Traced(chunk)))
 
     def call(self, command: Call) -> object:
         command.surroundings.adopt()
         importlib.invalidate_caches()  # the user may have written a module since the last call
         function, args = pickle.loads(command.payload)
-        return function(*args)
+        if not command.ends_trace:
+            return function(*args)
+        try:
+            value = function(*args)
+        except BaseException as error:
+            with suppress(Exception):  # the user's error is the one to report
+                outbox.flush(error)
+            raise
+        outbox.flush()
+        return value
 
     def on_event(self, event: Event) -> None:
         if isinstance(event, CollectiveStarted):
             self.journal.record(event)
+
+    def on_warning(self, message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any) -> None:
+        """The parent shows a warning once, however many ranks give it."""
+        text = warnings.formatwarning(message, category, filename, lineno)
+        if os.getpid() == self.pid:
+            self.send_from_call(Warned(text))
+        else:  # a data loader's worker, which must keep off the rank's channel
+            sys.stderr.write(text)
 
     def on_interrupt(self, *_: object) -> None:
         if self.interruptible:
@@ -135,6 +151,8 @@ class Worker:
 
     def send_from_call(self, message: object) -> None:
         """Hold an interrupt back meanwhile: half a message would garble all that follow."""
+        if threading.current_thread() is not threading.main_thread():
+            return self.send(message)
         before, self.interruptible = self.interruptible, False
         try:
             self.send(message)
@@ -149,18 +167,15 @@ class Worker:
         with suppress(OSError):
             while os.getppid() == server:
                 time.sleep(PULSE_SECONDS)
-                if self.busy:
+                if self.journal.take_request_for_trace():
+                    with suppress(Exception):
+                        outbox.flush()
+                    self.send(HandedOver())
+                elif self.busy:
                     stack = _main_stack()
                     now = time.monotonic(), time.process_time()
                     self.send(Pulse(stack, _is_waiting(stack), self.journal.count, *now))
-        kill_group(os.getpid())
-
-
-def _flush_trace() -> None:
-    with suppress(ImportError):
-        from zmoe_lab.tracing import outbox
-
-        outbox.flush()
+        kill_group(self.pid)
 
 
 def _main_stack() -> tuple[Frame, ...]:

@@ -1,0 +1,53 @@
+# Each target sets up what it needs in .venv, from the versions in constraints.txt.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The pinned setuptools and cffi compile the C code, not the newest ones in a throwaway environment.
+INSTALL_HERE := $(INSTALL) --no-build-isolation --editable
+PACKAGING := pyproject.toml constraints.txt
+
+.PHONY: lab test test-slow lint bench pins
+
+lab: $(VENV)/.has-package  ## Open JupyterLab on the first lesson
+	$(BIN)/zmoe-lab lab $(ARGS)
+
+test: $(VENV)/.has-test  ## The default suite
+	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: $(VENV)/.has-test  ## The rest. It needs the system tools that .ci/run installs
+	$(BIN)/python -m pytest -m "browser or notebook or peer or install" $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-test
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+pins:  ## Pin what is installed in .venv now
+	{ head -n 1 constraints.txt; \
+	  $(BIN)/python -m pip freeze --all --exclude-editable --exclude pip | sed 's/+.*//'; } > $(VENV)/pins
+	mv $(VENV)/pins constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "zmoe_lab needs Python 3.11 or newer. Name one: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.has-package: $(PACKAGING) setup.py $(wildcard csrc/*.*) | $(BIN)/python
+	@echo "Installing into $(VENV). The first time, this takes a few minutes."
+	$(INSTALL) setuptools cffi
+	$(INSTALL_HERE) .
+	touch $@
+
+$(VENV)/.has-test: $(VENV)/.has-package
+	$(INSTALL_HERE) ".[test]"
+	touch $@
+
+$(VENV)/.has-lint: $(VENV)/.has-test
+	$(INSTALL_HERE) ".[lint]"
+	touch $@

@@ -1,0 +1,138 @@
+"""Each way to install, tried from outside the checkout.
+
+The new environments borrow this one's dependencies, so that torch is not downloaded again.
+"""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+import urllib.error
+import urllib.request
+import venv
+from pathlib import Path
+
+import psutil
+import pytest
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """A repository of the tracked files as they are now, with nothing built."""
+    folder = tmp_path_factory.mktemp("clone")
+    for name in run("git", "ls-files", "-z", cwd=REPOSITORY).split("\0"):
+        if (REPOSITORY / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, folder / name)
+    for arguments in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test"):
+        run("git", *arguments.split(), cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sources(clone, tmp_path_factory):
+    dist = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", dist, clone)  # the wheel is built from the sdist
+    return {
+        "wheel": next(dist.glob("*.whl")),
+        "sdist": next(dist.glob("*.gz")),
+        "git": f"git+{clone.as_uri()}",
+    }
+
+
+class Installation:
+    def __init__(self, folder, source, **variables):
+        self.work = folder / "work"
+        self.work.mkdir()
+        self.prefix = folder / "env"
+        venv.create(self.prefix)
+        python = self.prefix / "bin" / "python"
+        pip = [sys.executable, "-m", "pip", "--python", python]
+        run(*pip, "install", "--no-deps", "--no-cache-dir", source, env=os.environ | variables)
+        # A folder named in a .pth file does not have its own read, so the checkout stays out of reach.
+        (next(self.prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text(
+            sysconfig.get_path("purelib")
+        )
+        self.environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
+            "JUPYTER_PATH": f"{sys.prefix}/share/jupyter",
+            "JUPYTERLAB_DIR": f"{sys.prefix}/share/jupyter/lab",
+            "JUPYTER_CONFIG_DIR": str(folder / "config"),
+            "JUPYTER_RUNTIME_DIR": str(folder / "runtime"),
+            "JUPYTERLAB_WORKSPACES_DIR": str(folder / "workspaces"),
+        }
+        self.runtime = folder / "runtime"
+        assert str(self.prefix) in self.run("python", "-c", "import zmoe_lab; print(zmoe_lab.__file__)")
+
+    def run(self, program, *arguments):
+        return run(self.prefix / "bin" / program, *arguments, cwd=self.work, env=self.environment)
+
+    def demo(self):
+        output = self.run("zmoe-lab", "demo", "--ranks=2", "--steps=3")
+        assert "<html" in (self.work / "report.html").read_text()
+        return output
+
+
+def fetch(port, path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://localhost:{port}{path}", timeout=30) as response:
+        return response.read()
+
+
+def wait_for_server(installation, server):
+    """What Jupyter says of itself, once it listens."""
+    while server.poll() is None:
+        for file in installation.runtime.glob("jpserver-*.json"):
+            if psutil.Process(server.pid).net_connections() and (text := file.read_text()):
+                return json.loads(text)
+        time.sleep(0.2)
+    pytest.fail(f"JupyterLab ended with {server.returncode}")
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_the_demo_and_the_lessons_run(sources, kind, tmp_path):
+    installation = Installation(tmp_path, sources[kind])
+    assert "CPUAdam: torch" not in installation.demo()
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [installation.prefix / "bin" / "zmoe-lab", "lab", "course", "--no-browser", f"--port={port}"]
+    with subprocess.Popen(command, cwd=installation.work, env=installation.environment) as server:
+        try:
+            about = wait_for_server(installation, server)
+            port, token = about["port"], about["token"]
+            listening = [s for s in psutil.Process(server.pid).net_connections() if s.status == "LISTEN"]
+            assert {s.laddr.ip for s in listening} <= {"127.0.0.1", "::1"}
+            with pytest.raises(urllib.error.HTTPError, match="403"):
+                fetch(port, "/api/contents/01_tour.ipynb")
+            assert json.loads(fetch(port, f"/api/contents/01_tour.ipynb?token={token}"))["content"]["cells"]
+            assert b"jupyter-config-data" in fetch(port, f"/lab?token={token}")
+        finally:
+            server.terminate()
+
+    def notebooks(folder):
+        return sorted(
+            str(f.relative_to(folder)) for p in ("*.ipynb", "solutions/*.ipynb") for f in folder.glob(p)
+        )
+
+    assert notebooks(installation.work / "course") == notebooks(REPOSITORY / "notebooks")
+
+
+def test_without_a_compiler_cpu_adam_falls_back_and_says_so(sources, tmp_path):
+    installation = Installation(tmp_path, sources["sdist"], CC="no-such-compiler")
+    output = installation.demo()
+    assert "CPUAdam: torch" in output
+    assert output.count("C code is not built") == 1

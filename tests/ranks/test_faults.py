@@ -1,0 +1,148 @@
+"""Whatever happens to a rank, the caller learns which one and why, and the next launch works."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import zmoe_lab as zl
+from zmoe_lab.ranks import forkserver, job
+
+
+def failure(fn, ranks=3, device="cpu", **options):
+    with pytest.raises(zl.RankError) as caught:
+        zl.launch(fn, ranks=ranks, device=device, **options)
+    assert list(zl.launch(dist.get_rank, ranks=2, device="cpu")) == [0, 1]
+    return caught.value
+
+
+def test_an_exception_comes_with_its_rank_and_traceback():
+    def work():
+        if dist.get_rank() == 2:
+            raise KeyError("no such expert")
+        dist.barrier()
+
+    error = failure(work)
+    assert error.rank == 2
+    assert str(error).startswith("rank 2 raised KeyError: 'no such expert'")
+    assert 'raise KeyError("no such expert")' in error.traceback
+    assert __file__ in error.traceback
+    assert "worker.py" not in error.traceback
+    assert isinstance(error.exception, KeyError)
+    assert error.trace is None
+
+
+def test_an_exception_in_backward_on_lab():
+    def work():
+        x = torch.ones(2, device="lab", requires_grad=True)
+        y = x * 2
+        if dist.get_rank() == 1:
+            y.register_hook(lambda grad: 1 / 0)
+        y.sum().backward()
+        dist.all_reduce(x.grad)
+
+    error = failure(work, device="lab")
+    assert (error.rank, type(error.exception)) == (1, ZeroDivisionError)
+
+
+def test_a_full_device():
+    def work():
+        torch.ones(1 << (20 if dist.get_rank() == 1 else 2), device="lab")
+        dist.barrier()
+
+    error = failure(work, device=zl.Lab(capacity=1 << 20))
+    assert error.rank == 1
+    assert "OutOfMemoryError" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("end", "words"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), ["killed by SIGKILL", "out of memory"]),
+        (lambda: os.kill(os.getpid(), signal.SIGSEGV), ["killed by SIGSEGV"]),
+        (lambda: (os.write(2, b"giving up\n"), os._exit(7)), ["exited with code 7", "giving up"]),
+        (lambda: exit(3), ["raised SystemExit: 3"]),
+        (lambda: bytearray(1 << 60), ["raised MemoryError"]),
+    ],
+)
+def test_the_rank_that_died_is_blamed_not_those_that_lost_it(end, words):
+    def work():
+        dist.barrier()
+        if dist.get_rank() == 2:
+            time.sleep(0.05)
+            end()
+        dist.all_reduce(torch.ones(4))
+
+    error = failure(work)
+    assert error.rank == 2
+    assert all(word in str(error) for word in words)
+    assert "Connection" not in str(error)
+
+
+def test_a_rank_that_never_joins():
+    def work():
+        dist.barrier()
+        if dist.get_rank() == 1:
+            time.sleep(600)  # lost in thought
+        dist.all_reduce(torch.ones(5), async_op=True).wait()
+
+    error = failure(work, timeout=1)
+    assert error.rank == 1
+    assert "Rank 1 never joined all_reduce of 5 × float32" in str(error)
+    assert "rank 1 is busy at" in str(error)
+    assert "time.sleep(600)  # lost in thought" in str(error)
+    assert "dist.barrier()" in str(error)
+    assert "larger `timeout=`" in str(error)
+
+
+def test_a_deadlock_is_reported_long_before_the_timeout(monkeypatch):
+    monkeypatch.setattr(job, "DEADLOCK_SECONDS", 1.0)
+
+    def work():
+        groups = [dist.new_group([0, 1, 2]) for _ in range(6)]  # idle groups use a little time each
+        if dist.get_rank() != 2:
+            dist.all_reduce(torch.ones(5, device="lab"), group=groups[0])
+
+    error = failure(work, device="lab", timeout=3600)
+    assert error.rank == 2
+    assert "rank 2 has returned" in str(error)
+    assert "rank 0 is waiting at" in str(error)
+
+
+def test_ranks_that_call_different_collectives():
+    def work():
+        if dist.get_rank() == 2:
+            dist.broadcast(torch.ones(4), 0)
+        else:
+            dist.all_reduce(torch.ones(4))
+
+    error = failure(work, timeout=1)
+    assert error.rank == 2
+    assert "rank 2 called broadcast of 4 × float32 and ranks 0, 1 all_reduce" in str(error)
+    assert "dist.broadcast(torch.ones(4), 0)" in str(error)
+
+
+def test_mismatched_sizes_are_explained_although_gloo_aborts():
+    def work():
+        for _ in range(100):  # more than the journal holds
+            dist.barrier()
+        dist.all_reduce(torch.ones(4000 if dist.get_rank() == 1 else 8))
+
+    error = failure(work, timeout=5)
+    assert error.rank == 1
+    assert "call 101 of" in str(error)
+    assert "rank 1 called all_reduce of 4000 × float32 and ranks 0, 2 all_reduce of 8" in str(error)
+
+
+def test_a_launch_inside_a_rank_asks_for_the_main_guard():
+    error = failure(lambda: zl.launch(int, ranks=1), ranks=1)
+    assert 'if __name__ == "__main__":' in str(error)
+
+
+def test_a_killed_fork_server_is_replaced():
+    error = failure(lambda: (os.kill(os.getppid(), signal.SIGKILL), time.sleep(600)), ranks=1)
+    assert "the process that forked it was killed" in str(error)
+    assert forkserver._server[0].poll() is None

@@ -1,0 +1,74 @@
+"""Open the lessons in JupyterLab."""
+
+import argparse
+import os
+import shutil
+import sys
+from pathlib import Path
+
+FIRST_LESSON = "01_tour.ipynb"
+DEFAULT_FOLDER = Path("zmoe-lessons")
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        help="where to copy the lessons; files that are there already are kept "
+        f"(default: notebooks/ in a clone, else {DEFAULT_FOLDER})",
+    )
+    parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
+    parser.epilog = "Other options go to JupyterLab, such as --no-browser or --port=8890."
+
+
+def run(options: argparse.Namespace) -> int:
+    lessons = find_lessons()
+    folder = options.folder or (lessons if lessons.parent == _PACKAGE.parent else DEFAULT_FOLDER)
+    if options.for_jupyter and str(folder).isdigit():
+        raise ValueError(f"{folder} was taken for the folder. Write Jupyter's options as --port={folder}.")
+    folder = folder.expanduser().resolve()
+    if folder != lessons:
+        copied, kept = copy_lessons(lessons, folder)
+        print(f"The lessons are in {folder}: {copied} files copied, {kept} there already and left alone.")
+    if options.copy_only:
+        return 0
+    # Jupyter's own defaults stand: it listens on localhost and asks for its token.
+    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
+    command.append(f"--LabApp.default_url=/lab/tree/{FIRST_LESSON}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # as in most containers
+        command.append("--allow-root")
+    sys.stdout.flush()
+    os.execv(sys.executable, [*command, *options.for_jupyter])
+
+
+def find_lessons() -> Path:
+    """A clone's own, or those that pip put under the prefix that holds this package."""
+    installed = (parent / "share" / "zmoe-lab" / "notebooks" for parent in _PACKAGE.parents)
+    for folder in (_PACKAGE.parent / "notebooks", *installed):
+        if (folder / FIRST_LESSON).is_file():
+            return folder
+    raise FileNotFoundError("The lessons are missing from this installation. Reinstall zmoe-lab.")
+
+
+def copy_lessons(lessons: Path, folder: Path) -> tuple[int, int]:
+    """Returns how many files were copied, and how many were left as they were."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file. Name a folder for the lessons.")
+    copied = kept = 0
+    for source in sorted([*lessons.glob("[!.]*.*"), *lessons.glob("solutions/[!.]*.*")]):
+        target = folder / source.relative_to(lessons)
+        if os.path.lexists(target):
+            kept += 1
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Half a copy under the real name would pass for the student's work, and never be replaced.
+        partial = target.with_name(f".{target.name}.partial")
+        try:
+            shutil.copyfile(source, partial)
+            partial.rename(target)
+        finally:
+            partial.unlink(missing_ok=True)
+        copied += 1
+    return copied, kept
