@@ -1,0 +1,106 @@
+"""The playground: controls that rerun the real engine and redraw the dashboard."""
+
+import html
+import time
+from dataclasses import asdict, replace
+from typing import Any
+
+import ipywidgets as widgets
+
+from zmoe_lab import views
+from zmoe_lab.apps.trial import CHOICES, LABELS, Trial
+from zmoe_lab.ranks import RankError
+from zmoe_lab.tracing import Trace
+from zmoe_lab.views.sheet import WIDTH
+
+
+class Playground(widgets.VBox):
+    """`controls` has a widget per setting. `trace` and `config` are those of the run that is shown."""
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(layout={"max_width": f"{WIDTH + 36}px"})
+        self._trial, self._adjusting = trial, False
+        self.controls = {
+            name: widgets.Dropdown(
+                description=LABELS[name],
+                style={"description_width": "initial"},
+                layout={"width": "auto", "margin": "2px 14px 2px 2px"},
+            )
+            for name in CHOICES
+        }
+        self._offer(trial)
+        self._status = widgets.HTML()
+        began = time.perf_counter()
+        self.trace: Trace = trial.run()
+        self.dashboard = views.dashboard(self.trace)
+        self._report(began, [])
+        row = widgets.HBox(list(self.controls.values()), layout={"flex_flow": "row wrap"})
+        self.children = [row, self._status, self.dashboard]
+        for control in self.controls.values():
+            control.observe(self._changed, "value")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self._trial.config()
+
+    def _offer(self, trial: Trial) -> None:
+        """Show `trial`, with only those choices that go with its other settings."""
+        self._adjusting = True
+        try:
+            for name, control in self.controls.items():
+                control.options = [
+                    (label, value) for value, label in CHOICES[name].items() if trial.allows(name, value)
+                ]
+                control.value = getattr(trial, name)
+        finally:
+            self._adjusting = False
+
+    def _changed(self, _: object) -> None:
+        if self._adjusting:
+            return
+        wanted = replace(self._trial, **{name: control.value for name, control in self.controls.items()})
+        trial, reasons = wanted.made_possible()
+        self._offer(trial)
+        self._status.value = "Running…"
+        began = time.perf_counter()
+        try:
+            self.trace = trial.run()
+        except (RankError, OSError, KeyboardInterrupt) as error:  # a widget's callback has no cell to fail in
+            self._offer(self._trial)
+            cause = html.escape(str(error) or "Interrupted.")
+            self._status.value = f"That run failed, so this is still the one before.<pre>{cause}</pre>"
+            return
+        self._trial = trial
+        self.dashboard.update(self.trace)
+        self._report(began, reasons)
+
+    def _report(self, began: float, reasons: list[str]) -> None:
+        ran = f"Trained a small GPT with the real engine in {time.perf_counter() - began:.1f} s."
+        self._status.value = " ".join([ran, *(f"<b>{reason}</b>" for reason in reasons)])
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        """With no kernel, a notebook shows the dashboard's picture."""
+        data, metadata = self.dashboard._repr_mimebundle_(**options)
+        return data | super()._repr_mimebundle_(**options), metadata
+
+    def __repr__(self) -> str:
+        return f"playground({', '.join(f'{name}={value!r}' for name, value in asdict(self._trial).items())})"
+
+
+def playground(
+    *,
+    ranks: int = 4,
+    stage: int = 2,
+    ep_size: int = 2,
+    bucket_size: int = 10_000,
+    offload: str = "none",
+    precision: str = "fp32",
+) -> Playground:
+    """Train a small MoE model again whenever a control changes. `ep_size=0` makes it dense."""
+    trial = Trial(ranks, stage, ep_size, bucket_size, offload, precision)
+    for name, value in asdict(trial).items():
+        if value not in list(CHOICES[name]):
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, CHOICES[name]))}, not {value!r}.")
+    if reasons := trial.made_possible()[1]:
+        raise ValueError(" ".join(reasons))
+    return Playground(trial)
