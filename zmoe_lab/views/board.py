@@ -1,11 +1,10 @@
 """The dashboard: the findings, then a tab per view, with one step and rank for all."""
 
 from collections.abc import Callable
-from typing import Any
 
 import ipywidgets as widgets
 
-from zmoe_lab import checks
+from zmoe_lab.checks import Finding, diagnose
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views.catalog import VIEWS, name_of
 from zmoe_lab.views.findings import finding_html, place_of, summary_html
@@ -20,9 +19,13 @@ class Dashboard(Shell):
     def __init__(self, trace: TraceData, step: int | None, rank: int | None, view: str | None) -> None:
         super().__init__(trace, step, rank)
         self._summary = widgets.HTML()
-        self._findings = widgets.VBox(layout={"max_height": "210px", "overflow": "hidden auto", "margin": "0 0 8px"})
-        self._listed: list[Any] = []
-        self._tabs = widgets.Tab([Panel(name, self._changed) for name in VIEWS], titles=[v.title for v in VIEWS.values()])
+        self._findings = widgets.VBox(
+            layout={"max_height": "210px", "overflow": "hidden auto", "margin": "0 0 8px"}
+        )
+        self._listed: list[Finding] = []
+        self._tabs = widgets.Tab(
+            [Panel(name, self._changed) for name in VIEWS], titles=[v.title for v in VIEWS.values()]
+        )
         self.children = [self._summary, self._findings, self._selectors, self._tabs]
         self._list_findings()
         self._tabs.observe(self._changed, "selected_index")
@@ -36,7 +39,9 @@ class Dashboard(Shell):
             filled = (name for name, entry in VIEWS.items() if len(self.trace.tables[entry.table]))
             self.show(view or next(filled, next(iter(VIEWS))))
 
-    def show(self, view: str | Callable[..., Picture], step: int | None = None, rank: int | None = None) -> None:
+    def show(
+        self, view: str | Callable[..., Picture], step: int | None = None, rank: int | None = None
+    ) -> None:
         """Open a view's tab, at `step` and `rank` if they are given."""
         index, at = list(VIEWS).index(name_of(view)), select(self.trace, step, rank)
         with self._redrawing():
@@ -51,16 +56,16 @@ class Dashboard(Shell):
         return self._tabs.children[self._tabs.selected_index or 0]
 
     def _list_findings(self) -> None:
-        findings = list(checks.diagnose(self.trace).findings)
-        self._summary.value = summary_html(self.trace, findings, _MOST_FINDINGS)
-        if findings[:_MOST_FINDINGS] != self._listed:
-            self._listed, old = findings[:_MOST_FINDINGS], self._findings.children
+        report = diagnose(self.trace)
+        self._summary.value = summary_html(self.trace, report, _MOST_FINDINGS)
+        if report.findings[:_MOST_FINDINGS] != self._listed:
+            self._listed, old = report.findings[:_MOST_FINDINGS], self._findings.children
             self._findings.children = [self._row(finding) for finding in self._listed]
             for row in old:  # the kernel keeps every widget until it is closed
                 for part in (*row.children, row):
                     part.close()
 
-    def _row(self, finding: Any) -> widgets.HBox:
+    def _row(self, finding: Finding) -> widgets.HBox:
         parts = [widgets.HTML(finding_html(finding), layout={"flex": "1 1 0"})]
         if place := place_of(finding, self.trace):
             button = widgets.Button(description="Show", tooltip=VIEWS[place[0]].title)

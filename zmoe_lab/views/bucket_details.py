@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from zmoe_lab.tables.evidence import rank_list
 from zmoe_lab.views import style
 from zmoe_lab.views.selection import Selection
 from zmoe_lab.views.sheet import LEFT, RIGHT, Sheet
@@ -30,8 +31,13 @@ def draw_flush_list(sheet: Sheet, flushes: pd.DataFrame, gone: np.ndarray, chose
     ys = top + 44 + np.arange(len(shown)) * _PITCH
     sheet.boxes(30, 40, ys - 5, ys + 5, [kind_color(kind) for kind in shown.kind])
     for y, flush, sent in zip(ys, shown.to_dict("records"), gone[first:], strict=False):
-        group = style.rank_set(style.parse_ranks(flush["group_ranks"]))
-        cells = (f"{flush['bucket']} {flush['kind']}", flush["reason"] if sent else "not yet", flush["op"], group)
+        group = style.rank_set(rank_list(flush["group_ranks"]))
+        cells = (
+            f"{flush['bucket']} {flush['kind']}",
+            flush["reason"] if sent else "not yet",
+            flush["op"],
+            group,
+        )
         color = INK if sent else MUTED
         for cell, (x, room) in zip(cells, columns.values(), strict=True):
             sheet.text(x, y, cell or "–", color=color, room=room)
@@ -48,14 +54,16 @@ def draw_owners(sheet: Sheet, at: Selection, flush: pd.Series, top: float) -> No
     table = at.trace.parameters
     table = table[table.parameter.isin(names) & (table.start >= 0)]
     if table.empty:
-        sheet.notice(_OWNERS_LEFT, top + 16, width, 190, "This trace does not say which rank owns which slice.")
+        sheet.notice(
+            _OWNERS_LEFT, top + 16, width, 190, "This trace does not say which rank owns which slice."
+        )
         return
     hint = f"each slice names its owner; rank {at.rank}'s is dark"
     sheet.text(_OWNERS_LEFT, top + 22, hint, size=11, color=MUTED, room=width)
     rows = table.to_dict("records")
     for row, name in enumerate(names):
         y = top + 44 + row * _PITCH
-        sheet.text(_OWNERS_LEFT, y, name, size=11, room=176, keep_end=True)
+        sheet.text(_OWNERS_LEFT, y, name, size=11, room=216, keep_end=True)
         _draw_slices(sheet, [part for part in rows if part["parameter"] == name], at.rank, y)
     if len(members) > len(names):
         more = f"and {len(members) - len(names):,} more"
@@ -63,14 +71,16 @@ def draw_owners(sheet: Sheet, at: Selection, flush: pd.Series, top: float) -> No
 
 
 def _draw_slices(sheet: Sheet, parts: list[dict], rank: int, y: float) -> None:
-    left, width = _OWNERS_LEFT + 184, RIGHT - _OWNERS_LEFT - 184
+    left, width = _OWNERS_LEFT + 222, RIGHT - _OWNERS_LEFT - 222
     # Ranks that hold different experts can use one name for them.
-    holders = next((style.parse_ranks(part["holders"]) for part in parts if part["rank"] == rank), [])
+    holders = next((rank_list(part["holders"]) for part in parts if part["rank"] == rank), [])
     owners: dict[tuple[float, float], list[int]] = {}
     for part in parts:
         if part["stop"] > part["start"] and (not holders or part["rank"] in holders):
             share = width / part["numel"]
-            owners.setdefault((left + part["start"] * share, left + part["stop"] * share), []).append(part["rank"])
+            owners.setdefault((left + part["start"] * share, left + part["stop"] * share), []).append(
+                part["rank"]
+            )
     if not owners:
         return
     color = kind_color(parts[0]["kind"])
@@ -78,7 +88,9 @@ def _draw_slices(sheet: Sheet, parts: list[dict], rank: int, y: float) -> None:
     starts, stops = np.array(list(owners)).T
     sheet.boxes(starts, stops, y - 9, y + 9, colors, edge=PAPER)
     for ((start, stop), ranks), fill in zip(owners.items(), colors, strict=True):
-        text = str(ranks[0]) if len(ranks) == 1 else f"all of it on {style.rank_set(ranks)}"
+        text = str(ranks[0]) if len(ranks) == 1 else f"whole on {style.rank_set(ranks)}"
         if stop - start > 18:
             room = stop - start - 2
-            sheet.text((start + stop) / 2, y, text, size=11, color=style.ink_on(fill), align="center", room=room)
+            sheet.text(
+                (start + stop) / 2, y, text, size=11, color=style.ink_on(fill), align="center", room=room
+            )

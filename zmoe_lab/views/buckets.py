@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.evidence import rank_list
 from zmoe_lab.views import intervals, style
 from zmoe_lab.views.bucket_details import draw_flush_list, draw_owners, kind_color
 from zmoe_lab.views.plot import Plot, span
@@ -57,7 +58,9 @@ def bucket_flushes(
     """
     at = select(trace, step, rank)
     if not micro_batches(at):
-        return at.nothing(QUESTION, "buckets", "No gradient bucket was flushed. Did the run call `engine.backward`?")
+        return at.nothing(
+            QUESTION, "buckets", "No gradient bucket was flushed. Did the run call `engine.backward`?"
+        )
     run = backward_pass(at, micro)
     total = len(run.fills)
     upto = choose("gradient number", upto, list(range(1, total + 1)), total)
@@ -82,7 +85,7 @@ def _answer(at: Selection, run: Backward) -> str:
     flushes = run.flushes
     moved = f" ({style.size(flushes.bytes.sum())})" if (flushes.bytes >= 0).all() else ""
     sent = f"The gradients leave in {count(len(flushes), 'bucket')}{moved}"
-    if all(len(style.parse_ranks(group)) == 1 for group in flushes.group_ranks.unique()):
+    if all(len(rank_list(group)) == 1 for group in flushes.group_ranks.unique()):
         return f"{sent}, but each has one holder, so nothing travels and there is nothing to overlap"
     talking = intervals.covered(flushes.start_us, flushes.end_us)
     if not talking or not len(run.busy[0]):
@@ -91,7 +94,7 @@ def _answer(at: Selection, run: Backward) -> str:
     hidden = "overlaps backward" if run.has_kernels else "comes before the last gradient"
     return (
         f"{sent}: {style.percent(1 - exposed / talking)} of their communication {hidden}, "
-        f"and {style.duration(exposed)} of {at.clock} time does not"
+        f"and {style.duration(exposed)} ({at.clock}) does not"
     )
 
 
@@ -102,14 +105,16 @@ def _progress(run: Backward, arrived: pd.DataFrame, gone: int) -> str:
     room = f" (the limit is {capacity:,})" if capacity > 0 else ""
     return (
         f"Gradient {len(arrived)} of {len(run.fills)} brings {newest.kind} bucket {newest.bucket} to {held:,} "
-        f"elements{room}; {gone} of {count(len(run.flushes), 'bucket')} sent. It is {newest.parameter}"
+        f"elements{room}; {gone} of {len(run.flushes)} buckets sent. It is {newest.parameter}"
     )
 
 
 def _draw_timeline(sheet: Sheet, at: Selection, run: Backward, upto: int, gone: np.ndarray) -> None:
     flushes = run.flushes
-    times = np.r_[run.fills.time_us, flushes.flush_us, flushes.end_us, *run.busy]
-    sheet.title(LEFT, TOP + 2, "Backward, gradient by gradient", "a layer in a bucket is one parameter")
+    # `flush_us` is on the host, which can be far ahead, so only a late one widens the axis.
+    times = np.r_[run.fills.time_us, flushes.start_us, flushes.end_us, *run.busy]
+    times = np.r_[times, np.maximum(flushes.flush_us.max(), np.nanmin(times, initial=np.inf))]
+    sheet.title(LEFT, TOP + 2, "Backward, gradient by gradient", "a stripe is one parameter; ▼ is a flush")
     if not np.isfinite(times).any():
         sheet.notice(LEFT, TOP + 20, RIGHT - LEFT, 230, "This trace has no times for its buckets.")
         return
@@ -124,7 +129,9 @@ def _draw_timeline(sheet: Sheet, at: Selection, run: Backward, upto: int, gone: 
     sheet.text(LEFT, plot.top + 9, "backward")
     plot.stretches(ms(run.busy[0]), ms(run.busy[1]), plot.top, plot.top + 18, tint(GREEN))
     begun = run.busy[0] < now
-    plot.stretches(ms(run.busy[0][begun]), ms(np.minimum(run.busy[1][begun], now)), plot.top, plot.top + 18, GREEN)
+    plot.stretches(
+        ms(run.busy[0][begun]), ms(np.minimum(run.busy[1][begun], now)), plot.top, plot.top + 18, GREEN
+    )
 
     fills = run.fills.assign(time_ms=ms(run.fills.time_us), arrived=np.arange(len(run.fills)) < upto)
     last_fill = flushes.bucket.map(fills.groupby("bucket").time_us.max())
@@ -133,16 +140,9 @@ def _draw_timeline(sheet: Sheet, at: Selection, run: Backward, upto: int, gone: 
     lane_height, wire = 136 / max(1, len(kinds)), plot.bottom - 32
     for row, kind in enumerate(kinds):
         lane = Plot(sheet, plot.left, plot.top + 30 + row * lane_height, plot.width, lane_height - 12, limits)
-        _draw_fills(lane, kind, fills, leaves, flushes.capacity.max())
+        _draw_fills(lane, kind, fills, leaves, flushes.capacity.max(), float(ms(now)))
 
-    sheet.text(LEFT, wire + 11, "collectives")
-    colors = [kind_color(kind) if sent else RULE for kind, sent in zip(flushes.kind, gone, strict=True)]
-    starts, ends = plot.x(ms(flushes.start_us)), plot.x(ms(flushes.end_us))
-    sheet.boxes(starts, np.maximum(ends, starts + 2), wire, wire + 22, colors, edge=PAPER)
-    for index in np.flatnonzero(ends - starts > 6 + 7 * np.char.str_len(flushes.bucket.to_numpy().astype(str))):
-        if not (starts[index] < ends[:index] - 1).any():  # measured collectives can overlap each other
-            middle, ink = (starts[index] + ends[index]) / 2, style.ink_on(colors[index])
-            sheet.text(middle, wire + 11, str(flushes.bucket[index]), size=11, color=ink, align="center")
+    _draw_collectives(plot, flushes, gone, plot.x(ms(flushes.start_us)), plot.x(ms(flushes.end_us)), wire)
     exposed = intervals.outside((flushes.start_us[gone], flushes.end_us[gone]), run.busy)
     plot.stretches(ms(exposed[0]), ms(exposed[1]), wire + 24, wire + 29, RED)
     sheet.legend(RIGHT, TOP + 2, {kind: kind_color(kind) for kind in kinds} | {"not overlapped": RED})
@@ -151,24 +151,52 @@ def _draw_timeline(sheet: Sheet, at: Selection, run: Backward, upto: int, gone: 
         plot.cursor(float(ms(now)), INK)
 
 
-def _draw_fills(lane: Plot, kind: str, fills: pd.DataFrame, leaves: pd.Series, capacity: int) -> None:
-    """Each gradient is a layer that lies in its bucket from its arrival until the bucket leaves."""
+def _draw_collectives(
+    plot: Plot, flushes: pd.DataFrame, gone: np.ndarray, starts: np.ndarray, ends: np.ndarray, top: float
+) -> None:
+    """Measured collectives can be in flight together, and then share the lane's height."""
+    sheet = plot.sheet
+    sheet.text(LEFT, top + 11, "collectives")
+    tracks, free = np.zeros(len(flushes)), [0.0] * 6
+    for index in np.argsort(starts):
+        track = next((track for track, end in enumerate(free) if end <= starts[index] + 0.5), 0)
+        tracks[index], free[track] = track, ends[index]
+    high = 22 / (tracks.max() + 1)
+    colors = [kind_color(kind) if sent else RULE for kind, sent in zip(flushes.kind, gone, strict=True)]
+    tops = top + tracks * high
+    sheet.boxes(starts, np.maximum(ends, starts + 2), tops, tops + high, colors, edge=PAPER)
+    for name, start, end, y, color in zip(map(str, flushes.bucket), starts, ends, tops, colors, strict=True):
+        if high >= 11 and end - start > 4 + 7 * len(name):
+            sheet.text(
+                (start + end) / 2, y + high / 2, name, size=11, color=style.ink_on(color), align="center"
+            )
+
+
+def _draw_fills(
+    lane: Plot, kind: str, fills: pd.DataFrame, leaves: pd.Series, capacity: int, now: float
+) -> None:
+    """Each gradient is a stripe that lies in its bucket from its arrival until the bucket leaves."""
     sheet, color = lane.sheet, kind_color(kind)
-    by_bucket = fills.groupby("bucket")
-    fills = where(fills.assign(level=by_bucket.numel.cumsum(), place=by_bucket.cumcount()), kind=kind)
+    fills = where(fills.assign(level=fills.groupby("bucket").numel.cumsum()), kind=kind)
     fullest = max(1, fills.level.max())
     in_sight = 0 < capacity <= 4 * fullest
     lane.ylim = (0, max(fullest, capacity) if in_sight else fullest)
     middle = lane.top + lane.height / 2
     sheet.text(LEFT, middle - 15, f"{kind} bucket", room=110)
-    sheet.text(LEFT, middle + 1, f"up to {fullest:,}", size=11, color=MUTED, room=112)
+    scale = f"limit {capacity:,}" if in_sight else f"up to {fullest:,}"
+    sheet.text(LEFT, middle + 1, scale, size=11, color=MUTED, room=112)
     sheet.text(LEFT, middle + 15, "elements", size=11, color=MUTED)
     sheet.line([lane.left, lane.right], [lane.bottom] * 2, GREY)
     left = lane.x(fills.time_ms)
-    right = np.fmax(lane.x(fills.bucket.map(leaves)), left) + 3
-    shade = np.where(fills.place % 2, tint(color, 0.6), color)
-    colors = np.where(fills.arrived, shade, RULE).tolist()
-    sheet.boxes(left, right, lane.y(fills.level), lane.y(fills.level - fills.numel), colors)
+    right = np.fmax(lane.x(fills.bucket.map(leaves)), left)
+    left = np.minimum(left, right - 3)  # the gradient that fills a bucket leaves at once
+    tops, bottoms = lane.y(fills.level), lane.y(fills.level - fills.numel)
+    sheet.boxes(left, right, tops, bottoms, RULE)
+    so_far = np.where(fills.arrived, np.minimum(right, np.maximum(lane.x(now), left + 3)), np.nan)
+    stripe = np.cumsum(tops - bottoms < -1.5)  # one too thin to see takes its neighbour's shade
+    sheet.boxes(left, so_far, tops, bottoms, np.where(stripe % 2, color, tint(color, 0.6)).tolist())
+    departures = np.unique(right[fills.arrived & (right <= lane.x(now))])
+    sheet.rules(departures, departures, lane.top + 2, lane.bottom + 5, INK)
+    sheet.dots(departures, np.full(len(departures), lane.bottom + 5), INK, marker="v")
     if in_sight:
         lane.level(capacity, MUTED)
-        sheet.text(lane.right, lane.y(capacity) - 7, "bucket size", size=11, color=MUTED, align="right")

@@ -8,11 +8,10 @@ from zmoe_lab.views import style
 from zmoe_lab.views.buckets import backward_pass, bucket_flushes, micro_batches
 from zmoe_lab.views.footprint import memory
 from zmoe_lab.views.norms import norm_averaging
-from zmoe_lab.views.replay import timelines
 from zmoe_lab.views.scaling import gradient_scaling
 from zmoe_lab.views.selection import Selection, choose, where
 from zmoe_lab.views.sheet import Picture
-from zmoe_lab.views.timeline import sites_of, sync_timeline
+from zmoe_lab.views.timeline import shown_timelines, sites_of, sync_timeline
 from zmoe_lab.views.tokens import layers_of, routing
 
 Options = list[tuple[str, Any]]  # what each is called, and its value
@@ -59,7 +58,7 @@ def _parameters(kind: str) -> Callable[[Selection, Chosen], Options]:
 
 
 def _milliseconds(at: Selection, _: Chosen) -> float:
-    return sum(timeline.length / 1e3 for timeline, _ in timelines(at, [at.rank]).values())
+    return max((timeline.finish / 1e3 for timeline, _ in shown_timelines(at).values()), default=0)
 
 
 def _sites(at: Selection, _: Chosen) -> Options:

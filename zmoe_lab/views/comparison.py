@@ -45,7 +45,9 @@ def compare(
         sheet.title(x + 21, TOP - 4, name, describe(trace), room=pitch - 34)
     curves = {
         ("Loss", "mean over ranks"): [trace.steps.groupby("step").loss.mean() for trace in traces],
-        ("Gradient norm", "the engine's, L2"): [trace.norms.groupby("step").reported.first() for trace in traces],
+        ("Gradient norm", "the engine's, L2"): [
+            trace.norms.groupby("step").reported.first() for trace in traces
+        ],
         ("Scaling", "worst measured ÷ expected"): [_worst_ratio(trace.scaling) for trace in traces],
     }
     for column, ((title, unit), series) in enumerate(curves.items()):
@@ -66,7 +68,9 @@ def _names(traces: list[TraceData]) -> list[str]:
     """What sets each run apart, or else letters."""
     words = [describe(trace).split(", ") for trace in traces]
     names = [", ".join(word for word in mine if not all(word in other for other in words)) for mine in words]
-    return names if all(names) and len(set(names)) == len(names) else [f"Run {c}" for c in "ABCD"[: len(traces)]]
+    return (
+        names if all(names) and len(set(names)) == len(names) else [f"Run {c}" for c in "ABCD"[: len(traces)]]
+    )
 
 
 def _worst_ratio(scaling: pd.DataFrame) -> pd.Series:
@@ -101,12 +105,18 @@ def _time(at: Selection) -> Figures:
 def _traffic(at: Selection) -> Figures:
     calls, copies = at.rows("collectives"), at.rows("transfers")
     calls = calls[(calls.group != "control") & (calls.bytes > 0)]
-    moved = pd.concat([calls.groupby("op").bytes.sum(), copies[copies.bytes > 0].groupby("direction").bytes.sum()])
+    moved = pd.concat(
+        [calls.groupby("op").bytes.sum(), copies[copies.bytes > 0].groupby("direction").bytes.sum()]
+    )
     return {str(name): nbytes for name, nbytes in moved.items()}
 
 
 def _answer(
-    names: list[str], chosen: list[Selection], ratios: list[pd.Series], costs: list[Figures], traffic: list[Figures]
+    names: list[str],
+    chosen: list[Selection],
+    ratios: list[pd.Series],
+    costs: list[Figures],
+    traffic: list[Figures],
 ) -> str:
     """The first run against the last: what is wrong comes before what is costly."""
 
@@ -115,7 +125,11 @@ def _answer(
 
     norms = [at.rows("norms") for at in chosen]
     facts = [
-        ("gradients scaled", pair([r.get(at.step, math.nan) for r, at in zip(ratios, chosen, strict=True)]), "{}×"),
+        (
+            "gradients scaled",
+            pair([r.get(at.step, math.nan) for r, at in zip(ratios, chosen, strict=True)]),
+            "{}×",
+        ),
         ("norm ÷ true norm", pair([(rows.reported / rows.true).mean() for rows in norms]), "{}"),
         ("device peak", pair([cost.get("device peak", math.nan) for cost in costs]), style.size),
         (f"{chosen[0].clock} step", pair([cost.get("step", math.nan) for cost in costs]), style.duration),
@@ -166,4 +180,6 @@ def _draw_bars(sheet: Sheet, left: float, title: str, note: str, runs: list[Figu
             y, value = top + row * pitch + index * thick, run.get(name, 0 if run and not timed else math.nan)
             end = plot.x(np.nan_to_num(value))
             sheet.boxes(plot.left, end, y, y + thick - 1, _COLORS[index])
-            sheet.text(end + 5, y + thick / 2, word(value) if value >= 0 else style.UNRECORDED, size=11, color=MUTED)
+            sheet.text(
+                end + 5, y + thick / 2, word(value) if value >= 0 else style.UNRECORDED, size=11, color=MUTED
+            )

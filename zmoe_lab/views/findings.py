@@ -1,18 +1,20 @@
 """Findings as HTML, for the dashboard and the report. Text takes the colour of the page's theme."""
 
+import re
 from collections import Counter
 from html import escape
-from typing import Any
 
+from zmoe_lab.checks import Finding, Report
+from zmoe_lab.checks.finding import Severity
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views import style
 from zmoe_lab.views.catalog import VIEWS
 from zmoe_lab.views.selection import describe, ranks_of, steps_of
 
-_SEVERITIES = {"error": style.RED, "warning": style.ORANGE, "note": style.SKY}
+_SEVERITIES: dict[Severity, str] = {"error": style.RED, "warning": style.ORANGE, "note": style.SKY}
 
 
-def place_of(finding: Any, trace: TraceData) -> tuple[str, int | None, int | None] | None:
+def place_of(finding: Finding, trace: TraceData) -> tuple[str, int | None, int | None] | None:
     """The view, step and rank that show a finding, as far as the trace still holds them."""
     if finding.view not in VIEWS:
         return None
@@ -21,21 +23,42 @@ def place_of(finding: Any, trace: TraceData) -> tuple[str, int | None, int | Non
     return finding.view, finding.step if finding.step in steps_of(trace) else None, rank
 
 
-def summary_html(trace: TraceData, findings: list[Any], listed: int | None = None) -> str:
-    found = Counter(finding.severity for finding in findings)
-    verdict = ", ".join(style.count(found[name], name) for name in _SEVERITIES if found[name]) or "No findings"
-    if listed is not None and len(findings) > listed:
+def _prose(text: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
+
+
+def summary_html(trace: TraceData, report: Report, listed: int | None = None) -> str:
+    """The tally. It opens into the list of checks, since "no findings" says little if few could run."""
+    found = Counter(finding.severity for finding in report.findings)
+    verdict = (
+        ", ".join(style.count(found[name], name) for name in _SEVERITIES if found[name]) or "No findings"
+    )
+    if listed is not None and len(report.findings) > listed:
         verdict += f" (the first {listed} are listed)"
+    statuses = Counter(outcome.status for outcome in report.checks.values())
+    tally = ", ".join(f"{how_many} {status}" for status, how_many in statuses.most_common())
     run = ", ".join(filter(None, [describe(trace), style.count(len(steps_of(trace)), "step")]))
-    notes = "".join(f'<div style="opacity:.75;line-height:1.4">{escape(note)}</div>' for note in trace.info.notes)
-    return f'<b style="font-size:1.15em">{verdict}</b> <span style="opacity:.75">· {escape(run)}</span>{notes}'
-
-
-def finding_html(finding: Any) -> str:
-    step = f"step {finding.step}" if finding.step is not None and finding.step >= 0 else ""
-    place = ", ".join(filter(None, [finding.check, step, style.rank_set(finding.ranks) if finding.ranks else ""]))
+    checks = "".join(
+        f"<li><b>{name}</b>, {outcome.status}: {_prose(outcome.reason)}</li>"
+        for name, outcome in report.checks.items()
+    )
+    notes = "".join(f'<div style="opacity:.75;line-height:1.4">{_prose(note)}</div>' for note in report.notes)
     return (
-        f'<div style="border-left:4px solid {_SEVERITIES[finding.severity]};padding:2px 10px;line-height:1.45;'
-        f'overflow-wrap:anywhere"><b>{finding.severity.capitalize()}</b> '
-        f'<span style="opacity:.75">({escape(place)})</span> {escape(finding.message)}</div>'
+        f'<details><summary style="cursor:pointer"><b style="font-size:1.15em">{verdict}</b> '
+        f'<span style="opacity:.75">· checks: {tally} · {escape(run)}</span></summary>'
+        f'<ul style="line-height:1.4">{checks}</ul></details>{notes}'
+    )
+
+
+def finding_html(finding: Finding) -> str:
+    step = f"step {finding.step}" if finding.step >= 0 else ""
+    place = ", ".join(
+        filter(None, [finding.check, step, style.rank_set(finding.ranks) if finding.ranks else ""])
+    )
+    followers = ", ".join(dict.fromkeys(other.check for other in finding.consequences))
+    also = f" It also explains what these checks found: {followers}." if followers else ""
+    return (
+        f'<div style="border-left:4px solid {_SEVERITIES[finding.severity]};padding:2px 10px;'
+        f'line-height:1.45;overflow-wrap:anywhere"><b>{finding.severity.capitalize()}</b> '
+        f'<span style="opacity:.75">({escape(place)})</span> {_prose(finding.message)}{escape(also)}</div>'
     )

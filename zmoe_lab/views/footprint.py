@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 
 from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.evidence import rank_list
 from zmoe_lab.views import style
 from zmoe_lab.views.plot import Plot, span
 from zmoe_lab.views.selection import Selection, select, where
 from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Picture, Sheet
-from zmoe_lab.views.style import GREY, INK, MEMORY, MUTED, RULE, size
+from zmoe_lab.views.style import GREY, INK, MEMORY, MUTED, size, tint
+from zmoe_lab.zero import formulas
 
 QUESTION = "Memory: what fills each rank?"
 STATES = ("parameters", "gradients", "optimizer")
@@ -35,11 +37,11 @@ def memory(trace: TraceData, step: int | None = None, rank: int | None = None) -
 
     sheet = Sheet(QUESTION, 640)
     sheet.legend(620, TOP, MEMORY)
-    top, formula = TOP + 44.0, _formula(at)
-    for place, height in (("device", 220), ("host", 120)):
-        _draw_moments(Plot(sheet, 68, top, 552, height), place, places[place], highest * height / 220)
+    top, heights = TOP + 44.0, (220, 120) if peak(places["host"]) else (320, 40)
+    for (place, readings), height in zip(places.items(), heights, strict=True):
+        _draw_moments(Plot(sheet, 68, top, 552, height), place, readings, highest * height / heights[0])
         top += height + 74
-    _draw_formula(sheet, at, places, formula)
+    _draw_formula(sheet, at, places)
     return sheet.finish(_answer(at, places), at.footer("sizes are measured"))
 
 
@@ -48,11 +50,14 @@ def _answer(at: Selection, places: dict[str, pd.DataFrame]) -> str:
     if not peak(device):
         return f"Rank {at.rank} holds {size(host)} on the host, and nothing on a device"
     kinds = held(device)
-    fullest = kinds.loc[kinds.sum(axis="columns").idxmax()]
-    name = {"optimizer": "optimizer state"}.get(str(fullest.idxmax()), fullest.idxmax())
-    total = "peaks at" if (device.activations >= 0).any() else "holds, apart from activations,"
-    offloaded = f"; {size(host)} more is on the host" if host else ""
-    return f"Rank {at.rank} {total} {size(peak(device))} on the device, with {size(fullest.max())} of {name}{offloaded}"
+    states = size(kinds[list(STATES)].sum(axis="columns").max())
+    offloaded = f". Offload keeps {size(host)} on the host" if host else ""
+    if (device.activations < 0).all():
+        return f"Rank {at.rank} holds {states} of model state, activations not counted{offloaded}"
+    return (
+        f"Rank {at.rank} peaks at {size(peak(device))} on the device: model state takes up to {states}, "
+        f"and activations up to {size(kinds.activations.max())}{offloaded}"
+    )
 
 
 def _draw_moments(plot: Plot, place: str, rows: pd.DataFrame, reach: float) -> None:
@@ -60,7 +65,9 @@ def _draw_moments(plot: Plot, place: str, rows: pd.DataFrame, reach: float) -> N
     sheet = plot.sheet
     if not peak(rows):
         sheet.title(LEFT, plot.top - 18, f"On the {place}")
-        sheet.notice(LEFT, plot.top, plot.right - LEFT, plot.height, f"No model state is kept on the {place}.")
+        sheet.notice(
+            LEFT, plot.top, plot.right - LEFT, plot.height, f"No model state is kept apart on the {place}."
+        )
         return
     kinds = held(rows)
     if len(rows) > _MOST_BARS:  # keep the fullest reading of each stretch
@@ -79,7 +86,9 @@ def _draw_moments(plot: Plot, place: str, rows: pd.DataFrame, reach: float) -> N
     peaks = rows.peak.to_numpy() / scale
     if (higher := peaks > level * 1.005).any():
         sheet.rules(left[higher], right[higher], plot.y(peaks[higher]), plot.y(peaks[higher]), INK, 1.6)
-        start = plot.right - sheet.text(plot.right, plot.top - 18, "peak since the reading before", size=11, color=MUTED, align="right")
+        start = plot.right - sheet.text(
+            plot.right, plot.top - 18, "peak since the reading before", size=11, color=MUTED, align="right"
+        )
         sheet.line([start - 22, start - 6], [plot.top - 18] * 2, INK, 1.6)
 
     changes = np.flatnonzero((rows.phase != rows.phase.shift()) | (rows.micro != rows.micro.shift()))
@@ -89,11 +98,66 @@ def _draw_moments(plot: Plot, place: str, rows: pd.DataFrame, reach: float) -> N
     plot.x_axis("readings through the step, in order", ticks=False)
 
 
-def _formula(at: Selection) -> dict[tuple[str, str], tuple[float, str]]:
-    return {}
+def formula(at: Selection) -> dict[tuple[str, str], float]:
+    """Bytes by place and kind, as this project's engine would hold the model. Empty if that is unknown."""
+    info, mine = at.trace.info, where(at.trace.parameters, rank=at.rank)
+    if mine.empty or info.stage is None or not info.world_size:
+        return {}
+    model = []
+    for (holders, dtype, trained), alike in mine.groupby(["holders", "dtype", "trainable"]):
+        ep_size = info.world_size // (len(rank_list(str(holders))) or info.world_size)
+        model.append(
+            formulas.Weights(alike.numel.sum() * ep_size, ep_size, _itemsize(str(dtype)), bool(trained))
+        )
+    offload = (False, False) if info.device == "cpu" else (info.offload_optimizer, info.offload_param)
+    job = formulas.Job(info.world_size, info.stage, info.accumulation_steps or 1, *offload)
+    return formulas.state_bytes(model, job)
 
 
-def _draw_formula(
-    sheet: Sheet, at: Selection, places: dict[str, pd.DataFrame], formula: dict[tuple[str, str], tuple[float, str]]
-) -> None:
-    pass
+def _itemsize(dtype: str) -> int:
+    return 2 if "16" in dtype else 8 if "64" in dtype else 4
+
+
+def _draw_formula(sheet: Sheet, at: Selection, places: dict[str, pd.DataFrame]) -> None:
+    left, top = 668, TOP + 26
+    sheet.title(left, TOP, "Beside the formula", "after the step")
+    expected = formula(at)
+    if not expected:
+        sheet.notice(
+            left,
+            top,
+            RIGHT - left,
+            120,
+            "The formula needs the stage and the parameters, which this trace lacks.",
+        )
+        return
+    last = {place: held(rows).iloc[-1] for place, rows in places.items() if len(rows)}
+    measured = {(place, kind): last[place][kind] if place in last else 0 for place, kind in expected}
+    shown = [key for key in expected if expected[key] or measured[key]]
+    plot = Plot(sheet, left, top, 170, 0, span(list(expected.values()), list(measured.values()), margin=0))
+    for row, (place, kind) in enumerate(shown):
+        y, color = top + row * 62, MEMORY[kind]
+        sheet.text(left, y, f"{kind} on the {place}")
+        bars = (
+            ("measured", measured[place, kind], color),
+            ("formula", expected[place, kind], tint(color, 0.3)),
+        )
+        for line, (name, nbytes, fill) in enumerate(bars):
+            middle = y + 18 + 17 * line
+            sheet.boxes(left, plot.x(nbytes), middle - 7, middle + 7, fill)
+            sheet.text(
+                plot.x(nbytes) + 6, middle, f"{size(nbytes)} {name}", size=11, color=MUTED if line else INK
+            )
+    sheet.paragraph(left, top + len(shown) * 62 + 8, _explain(at), RIGHT - left, most=7)
+
+
+def _explain(at: Selection) -> str:
+    info, mine = at.trace.info, where(at.trace.parameters, rank=at.rank)
+    cut = ("nothing", "optimizer state", "optimizer state and gradients", "all three kinds")[
+        min(3, info.stage or 0)
+    ]
+    text = f"Rank {at.rank} works with {mine.numel.sum():,} weights. ZeRO-{info.stage} shards {cut}."
+    text += " The formula assumes Adam's two moments, and leaves out activations, buffers and padding."
+    if info.source != "zmoe_lab":
+        return text + " It describes zmoe_lab's engine; DeepSpeed keeps other copies."
+    return text + " Parameters that stage 3 keeps whole add to it." * (info.stage == 3)

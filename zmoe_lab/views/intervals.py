@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 def merged(starts: ArrayLike, ends: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The same time, as sorted intervals that do not touch."""
     starts, ends = np.asarray(starts, float), np.asarray(ends, float)
-    known = ends >= starts
+    known = np.isfinite(starts) & np.isfinite(ends) & (ends >= starts)
     if not known.any():
         return np.empty(0), np.empty(0)
     order = np.argsort(starts[known], kind="stable")
@@ -29,6 +29,8 @@ def outside(
     mine, theirs = np.column_stack(merged(*intervals)).ravel(), np.column_stack(merged(*others)).ravel()
     edges = np.unique(np.r_[mine, theirs])
     # In a sorted list of starts and ends, a point after an odd number of them is inside an interval.
-    inside_mine, inside_theirs = (np.searchsorted(side, edges[:-1], "right") % 2 == 1 for side in (mine, theirs))
+    inside_mine, inside_theirs = (
+        np.searchsorted(side, edges[:-1], "right") % 2 == 1 for side in (mine, theirs)
+    )
     keep = inside_mine & ~inside_theirs
     return edges[:-1][keep], edges[1:][keep]

@@ -4,6 +4,7 @@ Matplotlib lays out and rasterises each string anew, at over 2 ms a label, and a
 labels. Here each glyph's outline is loaded once. Nothing is parsed, so `$x_1$` stays `$x_1$`.
 """
 
+import re
 from functools import cache, lru_cache
 from typing import Any
 
@@ -18,6 +19,7 @@ from matplotlib.transforms import Affine2D, Bbox
 
 _EM = 100  # the size at which outlines are loaded
 _MIDDLE = 0.36  # half a capital's height, in ems
+_SPACE = re.compile(r"\s+(?!(?:[µm]?s|[kMGT]?B)\b)")  # a number keeps its unit on its line
 _LONGEST = 400  # more characters than any line has room for
 
 
@@ -66,7 +68,7 @@ def shorten(text: str, room: float, size: float, bold: bool = False, keep_end: b
 def wrap(text: str, room: float, size: float, bold: bool = False, most: int = 2) -> list[str]:
     """`text` as at most `most` lines that each fit `room`."""
     lines = [""]
-    for word in text.split():
+    for word in _SPACE.split(text):
         longer = f"{lines[-1]} {word}".lstrip()
         if lines[-1] and len(lines) < most and measure(longer, size, bold) > room:
             lines.append(word)

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from zmoe_lab.tables.data import TraceData
-from zmoe_lab.tables.rounding import gradient_rounding
+from zmoe_lab.tables.evidence import rank_list
+from zmoe_lab.tables.rounding import norm_tolerance
 from zmoe_lab.views import style
 from zmoe_lab.views.plot import Plot, span, step_span
 from zmoe_lab.views.selection import Selection, select, where
@@ -25,8 +26,7 @@ def norm_averaging(trace: TraceData, step: int | None = None, rank: int | None =
         return at.nothing(QUESTION, "norms", "No optimizer step finished, so no norm was taken.")
     rows, row = at.all_ranks("norms").sort_values("rank"), mine.iloc[-1]
     plain_mean = float(np.sqrt(rows.dense_sq.fillna(0) + rows.expert_sq.fillna(0)).mean())
-    tolerance = max(0.002, 4 * gradient_rounding(at.trace.info).relative)
-    off = (rows.reported - rows.true).abs() > tolerance * rows.true
+    off = (rows.reported - rows.true).abs() > norm_tolerance(at.trace.info) * rows.true
 
     sheet = Sheet(QUESTION, 670)
     shares = Plot(sheet, 82, TOP + 46, 290, 196, ylim=(-len(rows) + 0.5, 0.5))
@@ -40,7 +40,11 @@ def norm_averaging(trace: TraceData, step: int | None = None, rank: int | None =
 def _answer(rows: pd.DataFrame, row: pd.Series, plain_mean: float, wrong: pd.DataFrame) -> str:
     if len(wrong):
         row = row if row["rank"] in wrong["rank"].to_numpy() else wrong.iloc[0]
-        who = "The engine" if wrong.reported.nunique() == 1 and len(wrong) == len(rows) else f"Rank {row['rank']}"
+        who = (
+            "The engine"
+            if wrong.reported.nunique() == 1 and len(wrong) == len(rows)
+            else f"Rank {row['rank']}"
+        )
         answer = f"{who} reports a norm of {number(row.reported)}, but the true norm is {number(row.true)}"
         if row.limit > 0 and row.true > 0 and not math.isnan(row.clip_factor):
             right = min(1, row.limit / row.true)
@@ -51,9 +55,11 @@ def _answer(rows: pd.DataFrame, row: pd.Series, plain_mean: float, wrong: pd.Dat
     if not math.isfinite(norm):
         return "This step has no finite norm, so it has no clip factor either"
     if row.clip_factor < 0.9995:
-        effect = f"so gradients are clipped by {number(row.clip_factor)}"
+        effect = f"so clipping multiplies by {number(row.clip_factor)}"
     else:
-        effect = f"and the limit is {number(row.limit)}" if row.limit > 0 else "and clipping is off"
+        effect = (
+            f"against a limit of {number(row.limit)}: no clipping" if row.limit > 0 else "and clipping is off"
+        )
     if len(rows) == 1:
         return f"One rank's share makes a norm of {number(norm)}, {effect}"
     return (
@@ -66,7 +72,9 @@ def _draw_shares(plot: Plot, at: Selection, rows: pd.DataFrame) -> None:
     """What a rank holds, split into the part that counts and the part that its copies repeat."""
     sheet = plot.sheet
     place = "the host" if set(rows.device) <= {"cpu", "host"} else "the device"
-    sheet.title(LEFT, TOP, "1  Each rank's share", f"held on {place}" if rows.device.iloc[0] else "", room=350)
+    sheet.title(
+        LEFT, TOP, "1  Each rank's share", f"held on {place}" if rows.device.iloc[0] else "", room=350
+    )
     held = {kind: np.nan_to_num(rows[f"{kind}_sq"].to_numpy(), posinf=0) for kind in KINDS}
     plot.xlim = span(sum(held.values()), margin=0.03)
     ys, half = plot.y(-np.arange(len(rows))), min(15, 0.38 * plot.height / len(rows))
@@ -99,10 +107,16 @@ def _reductions(at: Selection) -> list[pd.DataFrame]:
 def _draw_reductions(shares: Plot, at: Selection, ranks: list[int]) -> None:
     sheet, left, width = shares.sheet, 410, 250
     reductions = _reductions(at)
-    more = f"first {_MOST_REDUCTIONS} of {len(reductions)}" if len(reductions) > _MOST_REDUCTIONS else "as recorded"
-    sheet.title(left, TOP, f"2  {count(len(reductions), 'reduction')}", more, room=width + 20)
+    more = (
+        f"first {_MOST_REDUCTIONS} of {len(reductions)}"
+        if len(reductions) > _MOST_REDUCTIONS
+        else "as recorded"
+    )
+    sheet.title(left, TOP, "2  Reductions", more, room=width + 20)
     if not reductions:
-        reason = "One rank needs no reduction." if len(ranks) == 1 else "No reduction was recorded in this step."
+        reason = (
+            "One rank needs no reduction." if len(ranks) == 1 else "No reduction was recorded in this step."
+        )
         sheet.notice(left, shares.top, width, shares.height, at.trace.info.lacks.get("collectives", reason))
         return
     height = dict(zip(ranks, shares.y(-np.arange(len(ranks))), strict=True))
@@ -110,7 +124,7 @@ def _draw_reductions(shares: Plot, at: Selection, ranks: list[int]) -> None:
     pitch = width / min(len(reductions), _MOST_REDUCTIONS)
     for column, calls in enumerate(reductions[:_MOST_REDUCTIONS]):
         middle = left + pitch * (column + 0.5)
-        groups = [[height[r] for r in style.parse_ranks(text) if r in height] for text in calls.group_ranks.unique()]
+        groups = [[height[r] for r in rank_list(text) if r in height] for text in calls.group_ranks.unique()]
         groups = [group for group in groups if group]
         interleaved = len(groups) > 1 and max(groups[0]) > min(groups[1])
         gap = min(14, (pitch - 16) / len(groups)) if interleaved else 0
@@ -118,8 +132,10 @@ def _draw_reductions(shares: Plot, at: Selection, ranks: list[int]) -> None:
             x = middle + gap * (index - (len(groups) - 1) / 2)
             sheet.line([x, x], [min(group), max(group)], PINK, 3)
             sheet.dots([x] * len(group), group, PINK, min(12, 0.8 * shares.height / len(ranks), gap or 12))
-        call = calls[calls["rank"] == at.rank].iloc[0] if at.rank in calls["rank"].to_numpy() else calls.iloc[0]
-        members = style.parse_ranks(call.group_ranks)
+        call = (
+            calls[calls["rank"] == at.rank].iloc[0] if at.rank in calls["rank"].to_numpy() else calls.iloc[0]
+        )
+        members = rank_list(call.group_ranks)
         over = style.rank_set(members) if pitch > 110 else count(len(members), "rank")
         sheet.text(middle, TOP + 24, call.op, size=11, align="center", room=pitch - 3)
         sheet.text(middle, shares.bottom + 13, over, size=11, align="center", room=pitch - 3)
@@ -168,7 +184,9 @@ def _draw_history(sheet: Sheet, at: Selection) -> None:
     norms.x_axis("step", whole=True)
 
     clips = Plot(sheet, 676, 446, 300, 146, steps, span(rows.clip_factor, [1]))
-    clips.y_axis("Clip factor", f"under 1 in {(rows.clip_factor < 0.9995).sum():,} of {count(len(rows), 'step')}")
+    clips.y_axis(
+        "Clip factor", f"under 1 in {(rows.clip_factor < 0.9995).sum():,} of {count(len(rows), 'step')}"
+    )
     clips.cursor(at.step)
     clips.curve(rows.step, rows.clip_factor, GREEN)
     clips.x_axis("step", whole=True)

@@ -19,9 +19,13 @@ class Panel(widgets.VBox):
     def __init__(self, name: str, changed: Callable[[Any], None]) -> None:
         self.view = VIEWS[name]
         self.controls = {control.argument: controls.build(control, changed) for control in self.view.controls}
-        self.image = widgets.Image(format="png", layout={"width": "100%", "max_width": f"{WIDTH}px", "margin": "0"})
+        self.image = widgets.Image(
+            format="png", layout={"width": "100%", "max_width": f"{WIDTH}px", "margin": "0"}
+        )
         self.figure = Picture()
-        row = widgets.HBox([control.box for control in self.controls.values()], layout={"flex_flow": "row wrap"})
+        row = widgets.HBox(
+            [control.box for control in self.controls.values()], layout={"flex_flow": "row wrap"}
+        )
         super().__init__([row, self.image])
 
     def draw(self, at: Selection, wanted: dict[str, Any]) -> None:
@@ -44,9 +48,15 @@ class Shell(widgets.VBox):
         at = select(trace, step, rank)
         self.trace, self._changing = at.trace, False
         self._step = widgets.SelectionSlider(
-            options=[0], description="Step", style=controls.AUTO_WIDTH, continuous_update=False, layout={"width": "440px"}
+            options=[0],
+            description="Step",
+            style=controls.AUTO_WIDTH,
+            continuous_update=False,
+            layout={"width": "440px"},
         )
-        self._rank = widgets.Dropdown(description="Rank", style=controls.AUTO_WIDTH, layout={"width": "120px"})
+        self._rank = widgets.Dropdown(
+            description="Rank", style=controls.AUTO_WIDTH, layout={"width": "120px"}
+        )
         self._selectors = widgets.HBox([self._step, self._rank], layout={"flex_flow": "row wrap"})
         self._offer(at.step, at.rank)
         self._step.observe(self._changed, "value")
@@ -107,7 +117,9 @@ class Shell(widgets.VBox):
 
 
 class ViewWidget(Shell):
-    def __init__(self, name: str, trace: TraceData, step: int | None, rank: int | None, **options: Any) -> None:
+    def __init__(
+        self, name: str, trace: TraceData, step: int | None, rank: int | None, **options: Any
+    ) -> None:
         super().__init__(trace, step, rank)
         self._only = Panel(name, self._changed)
         self.children = [self._selectors, self._only]

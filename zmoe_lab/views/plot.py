@@ -81,7 +81,9 @@ class Plot:
             self.sheet.text(self.left - 6, self.y(value), word(value), size=11, color=MUTED, align="right")
         self.sheet.title(self.left - 44, self.top - 18, title, unit, room or self.width + 44)
 
-    def labels(self, xs: ArrayLike, y: float, texts: Sequence[str], color: str = MUTED, bold: bool = False) -> None:
+    def labels(
+        self, xs: ArrayLike, y: float, texts: Sequence[str], color: str = MUTED, bold: bool = False
+    ) -> None:
         """A row of centred labels, from left to right, without those that would collide."""
         free = self.left - 24
         for x, text in zip(np.atleast_1d(xs), texts, strict=True):
@@ -110,6 +112,8 @@ class Plot:
         scale = cells / (self.xlim[1] - self.xlim[0])
         first = np.clip(np.rint((starts[seen] - self.xlim[0]) * scale), 0, cells - 1).astype(int)
         last = np.clip(np.rint((ends[seen] - self.xlim[0]) * scale), first + 1, cells).astype(int)
-        covered = np.cumsum(np.bincount(first, minlength=cells + 1) - np.bincount(last, minlength=cells + 1)) > 0
+        covered = (
+            np.cumsum(np.bincount(first, minlength=cells + 1) - np.bincount(last, minlength=cells + 1)) > 0
+        )
         edges = self.left + np.flatnonzero(np.diff(covered, prepend=False)) * self.width / cells
         self.sheet.boxes(edges[::2], edges[1::2], top, bottom, color)

@@ -29,40 +29,72 @@ class Timeline:
     wait_start: np.ndarray
     wait_end: np.ndarray
     host_end: float
+    backlog: float  # until when the device was busy with the step before
+
+    @property
+    def finish(self) -> float:
+        """When both the host and the device have finished."""
+        return float(np.nanmax(self.end, initial=self.host_end))
 
     @property
     def length(self) -> float:
-        """Until both the host and the device have finished."""
-        return float(np.nanmax(self.end, initial=self.host_end))
+        """From the finish of the step before to this one's, so that the steps' lengths add up."""
+        return self.finish - self.backlog
+
+
+def _with_backlog(at: Selection, name: str) -> pd.DataFrame:
+    """The step's rows, and those of the step before, which the device may still be working through."""
+    table = at.trace.tables[name]
+    steps = table.step.to_numpy()
+    rows = table[
+        ["rank", "step", "group" if name == "collectives" else "stream", "issue_us", "start_us", "end_us"]
+    ]
+    return rows[(steps == at.step) | ((steps == at.step - 1) & (steps >= 0))]
 
 
 def timelines(at: Selection, ranks: list[int]) -> dict[int, tuple[Timeline, float]]:
     """For each of `ranks` that recorded times: its timeline, and when that begins on the trace's clock."""
-    kernels, calls, copies = (at.all_ranks(table) for table in ("kernels", "collectives", "transfers"))
-    tables = (kernels, calls, copies)
+    kernels, calls, copies = tables = [
+        _with_backlog(at, name) for name in ("kernels", "collectives", "transfers")
+    ]
     on_device = np.r_[kernels.stream != "host", calls.group != "control", np.ones(len(copies), bool)]
     lane = np.repeat(range(len(LANES)), [len(table) for table in tables])
     names = (kernels.stream, calls.group, copies.stream)
     stream = np.concatenate([pd.factorize(column)[0] for column in names]) * len(LANES) + lane
-    rank_of, issue, start, end = (
+    rank_of, step_of, issue, start, end = (
         np.concatenate([table[column].to_numpy() for table in tables])
-        for column in ("rank", "issue_us", "start_us", "end_us")
+        for column in ("rank", "step", "issue_us", "start_us", "end_us")
     )
     usable, issue = on_device & (end >= start), np.fmin(issue, start)
     syncs = at.all_ranks("syncs").sort_values("start_us", kind="stable")
     waits = syncs[["rank", "start_us", "duration_us"]].fillna(0).to_numpy()
-    spans = np.vstack([at.all_ranks(name)[["rank", "start_us", "end_us"]].to_numpy() for name in ("steps", "phases")])
+    spans = np.vstack(
+        [at.all_ranks(name)[["rank", "start_us", "end_us"]].to_numpy() for name in ("steps", "phases")]
+    )
 
     found = {}
     for rank in ranks:
         rows = np.flatnonzero(usable & (rank_of == rank))
+        own = rows[step_of[rows] == at.step]
         _, began, lasted = waits[waits[:, 0] == rank].T
-        host = np.r_[spans[spans[:, 0] == rank, 1:].ravel(), began, began + lasted, issue[rows]]
+        host = np.r_[spans[spans[:, 0] == rank, 1:].ravel(), began, began + lasted, issue[own]]
         if np.isfinite(host).any():
             zero = float(np.nanmin(host))
+            rows = rows[(step_of[rows] == at.step) | (end[rows] > zero)]
+            backlog = end[rows][step_of[rows] != at.step].max(initial=zero) - zero
             times = (issue[rows], start[rows], end[rows], began, began + lasted)
-            issued, started, ended, wait_start, wait_end = (part - zero for part in times)
-            timeline = Timeline(lane[rows], stream[rows], issued, started, ended, wait_start, wait_end, np.nanmax(host) - zero)
+            issued, started, ended, wait_start, wait_end = (np.maximum(0, part - zero) for part in times)
+            timeline = Timeline(
+                lane[rows],
+                stream[rows],
+                issued,
+                started,
+                ended,
+                wait_start,
+                wait_end,
+                np.nanmax(host) - zero,
+                backlog,
+            )
             found[rank] = timeline, zero
     return found
 
@@ -90,8 +122,11 @@ class Replay:
         ready = np.r_[recorded.end, -np.inf][self._needs].max(axis=1)
         # What the record leaves unexplained (launch latency, a peer) stays with whatever held the event up.
         lag = began - np.maximum(reached, ready)
-        self._latency = max(0.0, float(np.min(recorded.start - issue))) if self.launches else 0.0
-        self._after_host, self._after_needs = np.where(ready <= reached, lag, 0), np.where(ready > reached, lag, 0)
+        self._latency = float(np.min(recorded.start - issue)) if self.launches else 0.0
+        self._after_host, self._after_needs = (
+            np.where(ready <= reached, lag, 0),
+            np.where(ready > reached, lag, 0),
+        )
 
     def _find_needs(self, began: np.ndarray) -> np.ndarray:
         """For each event and stream, the last launch that had ended when the event went ahead, or -1."""
@@ -100,7 +135,9 @@ class Replay:
         for stream in np.unique(self.recorded.stream):
             members = np.flatnonzero(self.recorded.stream == stream)
             members = members[np.argsort(place[members])]
-            ended = np.searchsorted(np.maximum.accumulate(self.recorded.end[members]), began + _ROUNDING_US, "right")
+            ended = np.searchsorted(
+                np.maximum.accumulate(self.recorded.end[members]), began + _ROUNDING_US, "right"
+            )
             columns.append(np.r_[-1, members][np.minimum(ended, np.searchsorted(place[members], place))])
         return np.column_stack(columns[1:] or columns)
 
@@ -111,7 +148,11 @@ class Replay:
         reached, starts, ends = [0.0] * events, [0.0] * events, [0.0] * events + [-np.inf]
         durations, dropped = (recorded.end - recorded.start).tolist(), removed.tolist()
         facts = (self._needs, self._after_host, self._after_needs)
-        in_order = (self._order.tolist(), self._host_work.tolist(), *(fact[self._order].tolist() for fact in facts))
+        in_order = (
+            self._order.tolist(),
+            self._host_work.tolist(),
+            *(fact[self._order].tolist() for fact in facts),
+        )
         for event, host_work, needs, after_host, after_needs in zip(*in_order, strict=True):
             clock.spend(host_work)
             reached[event] = clock.now_us

@@ -5,7 +5,7 @@ import os
 from html import escape
 from pathlib import Path
 
-from zmoe_lab import checks
+from zmoe_lab.checks import diagnose
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views.catalog import VIEWS
 from zmoe_lab.views.findings import finding_html, place_of, summary_html
@@ -17,7 +17,8 @@ _PAGE = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>zmoe_lab report</title>
 <style>
   :root {{ color-scheme: light dark }}
@@ -27,7 +28,7 @@ _PAGE = f"""<!doctype html>
   h2 {{ scroll-margin-top: 3em }}
   img {{ width: 100%; border: 1px solid #8884; border-radius: 6px; box-sizing: border-box }}
   article {{ margin: 10px 0 }}
-  summary {{ cursor: pointer; margin: 4px 14px }}
+  article summary {{ cursor: pointer; margin: 4px 14px }}
 </style>
 <h1>zmoe_lab report</h1>
 """
@@ -41,11 +42,11 @@ def _image(picture: Picture) -> str:
 def to_html(trace: TraceData, path: str | os.PathLike[str]) -> None:
     """Write the findings, each with the picture that shows it, and every view at the last step."""
     trace = as_trace(trace)
-    findings = list(checks.diagnose(trace).findings)
+    report = diagnose(trace)
     links = "".join(f'<a href="#{name}">{view.title}</a> ' for name, view in VIEWS.items())
     parts = [_PAGE, f'<nav><a href="#findings">Findings</a> {links}</nav>', '<h2 id="findings">Findings</h2>']
-    parts.append(summary_html(trace, findings))
-    for index, finding in enumerate(findings):
+    parts.append(summary_html(trace, report))
+    for index, finding in enumerate(report.findings):
         evidence = ""
         if place := place_of(finding, trace):
             name, step, rank = place

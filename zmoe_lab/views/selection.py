@@ -78,14 +78,21 @@ class Selection:
     def footer(self, *more: str, timed: bool = False) -> str:
         info = self.trace.info
         hardware = f" ({info.hardware})" if info.hardware else ""
-        parts = [f"step {self.step}" if self.step >= 0 else "", f"rank {self.rank}", *more, describe(self.trace)]
+        parts = [
+            f"step {self.step}" if self.step >= 0 else "",
+            f"rank {self.rank}",
+            *more,
+            describe(self.trace),
+        ]
         return " · ".join(filter(None, [*parts, f"time is {self.clock}{hardware}" if timed else ""]))
 
     def nothing(self, question: str, table: str, otherwise: str) -> Picture:
         """The picture for a view that found no rows in `table`. It says why."""
         info, rows = self.trace.info, self.trace.tables[table]
         if self.rows("steps").thinned.any():
-            reason = f"A long trace keeps the detail of only some steps, and step {self.step} is not one of them."
+            reason = (
+                f"A long trace keeps the detail of only some steps, and step {self.step} is not one of them."
+            )
         elif len(rows) and self.step not in rows.step.to_numpy():
             reason = f"Step {self.step} has no rows in `{table}`. Step {rows.step.max()} has."
         elif len(rows):

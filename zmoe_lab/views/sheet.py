@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -36,10 +36,9 @@ class Picture(Figure):
     headline = ""
 
     def png(self) -> bytes:
-        canvas = FigureCanvasAgg(self)
-        canvas.draw()
-        file = io.BytesIO()
-        Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB").save(file, "png", compress_level=2)
+        renderer, file = RendererAgg(*self.canvas.get_width_height(), self.dpi), io.BytesIO()
+        self.draw(renderer)
+        Image.fromarray(np.asarray(renderer.buffer_rgba())).convert("RGB").save(file, "png", compress_level=2)
         return file.getvalue()
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -54,7 +53,9 @@ def mime_bundle(png: bytes, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
 class Sheet:
     def __init__(self, question: str, height: int = 640) -> None:
         self.height = height
-        self.figure = Picture((WIDTH / 100, height / 100), dpi=100 * _SHARPNESS, facecolor=PAPER, layout="none")
+        self.figure = Picture(
+            (WIDTH / 100, height / 100), dpi=100 * _SHARPNESS, facecolor=PAPER, layout="none"
+        )
         self.axes = self.figure.add_axes((0, 0, 1, 1), xlim=(0, WIDTH), ylim=(height, 0))
         self.axes.set_axis_off()
         self.text(LEFT, 22, question, size=13, color=MUTED, room=RIGHT - LEFT)
@@ -81,7 +82,8 @@ class Sheet:
             label = Label(x, y, text, color=color, horizontalalignment=align, parse_math=False, usetex=False)
             label.set_fontsize(size)
             label.set_fontweight(weight)
-            self.axes.add_artist(label)
+            label.set_transform(self.axes.transData)
+            self.figure.add_artist(label)  # unclipped, and above every shape
         return measure(text, size, bold)
 
     def paragraph(
@@ -122,7 +124,9 @@ class Sheet:
             boxes.set_linewidth(0 if edge == "none" else 0.7)
             self.axes.add_collection(boxes, autolim=False)
 
-    def card(self, x: float, y: float, width: float, height: float, fill: str = WASH, edge: str = "none") -> None:
+    def card(
+        self, x: float, y: float, width: float, height: float, fill: str = WASH, edge: str = "none"
+    ) -> None:
         shape = f"round,pad=0,rounding_size={min(6, width / 3, height / 3)}"
         self.axes.add_artist(FancyBboxPatch((x, y), width, height, shape, fc=fill, ec=edge, lw=1.1, zorder=1))
 
@@ -140,7 +144,9 @@ class Sheet:
     ) -> None:
         """Any number of straight lines, as one artist."""
         x0, x1, y0, y1, gap = np.broadcast_arrays(*map(np.atleast_1d, (x0, x1, y0, y1, np.nan)))
-        self.line(np.column_stack([x0, x1, gap]).ravel(), np.column_stack([y0, y1, gap]).ravel(), color, width)
+        self.line(
+            np.column_stack([x0, x1, gap]).ravel(), np.column_stack([y0, y1, gap]).ravel(), color, width
+        )
 
     def dots(self, xs: ArrayLike, ys: ArrayLike, color: str, size: float = 7, marker: str = "o") -> None:
         dots = Line2D(np.atleast_1d(xs), np.atleast_1d(ys), linestyle="none", marker=marker, zorder=1)

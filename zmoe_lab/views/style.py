@@ -68,11 +68,6 @@ def count(how_many: int, noun: str, plural: str = "") -> str:
     return f"{how_many:,} {noun if how_many == 1 else plural or noun + 's'}"
 
 
-def parse_ranks(text: str) -> list[int]:
-    """The ranks in a table's "0,2"."""
-    return [int(rank) for rank in re.findall(r"\d+", text)]
-
-
 def rank_set(ranks: Iterable[int]) -> str:
     """As "rank 3", "ranks 0, 2", "ranks 0–7" or "ranks 0, 2 … 14"."""
     ranks = sorted(ranks)

@@ -10,10 +10,29 @@ from zmoe_lab.views.plot import Plot
 from zmoe_lab.views.replay import LANES, Replay, Timeline, timelines
 from zmoe_lab.views.selection import Selection, choose, ranks_of, select, where
 from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Picture, Sheet
-from zmoe_lab.views.style import BLUE, GREEN, GREY, INK, MUTED, PAPER, PINK, RED, RULE, WASH, count, duration, tint
+from zmoe_lab.views.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    MUTED,
+    PAPER,
+    PINK,
+    RED,
+    RULE,
+    WASH,
+    count,
+    duration,
+    tint,
+)
 
 QUESTION = "Sync timeline: where does the host wait, and what does it cost?"
 _COLORS = dict(zip(LANES, (GREEN, PINK, BLUE), strict=True))
+_PHASE_NAMES = {
+    "forward": ["forward", "fwd"],
+    "backward": ["backward", "bwd"],
+    "step": ["optimizer step", "step"],
+}
 _LISTED, _MOST_RANKS = 5, 16
 _QUICK_REPLAY = 6000  # with more launches than this, only a chosen site is replayed
 
@@ -27,6 +46,13 @@ def sites_of(at: Selection) -> pd.DataFrame:
     return sites.sort_values("total", ascending=False, kind="stable")
 
 
+def shown_timelines(at: Selection) -> dict[int, tuple[Timeline, float]]:
+    """Those of the selected rank and as many of its neighbours as fit."""
+    ranks = ranks_of(at.trace)
+    first = ranks.index(at.rank) // _MOST_RANKS * _MOST_RANKS if at.rank in ranks else 0
+    return timelines(at, ranks[first : first + _MOST_RANKS])
+
+
 def sync_timeline(
     trace: TraceData, step: int | None = None, rank: int | None = None, *,
     zoom: tuple[float, float] | None = None, without: str | None = None,
@@ -37,9 +63,7 @@ def sync_timeline(
     "gate.py:41": the step is then replayed without that wait.
     """
     at = select(trace, step, rank)
-    ranks = ranks_of(at.trace)
-    first = ranks.index(at.rank) // _MOST_RANKS * _MOST_RANKS if ranks else 0
-    found = timelines(at, ranks[first : first + _MOST_RANKS])
+    found = shown_timelines(at)
     if at.rank not in found:
         return at.nothing(QUESTION, "syncs", "This trace holds no times for this step.")
     if zoom is not None and not -np.inf < zoom[0] < zoom[1] < np.inf:
@@ -55,24 +79,27 @@ def sync_timeline(
     replay = Replay(mine) if wanted and len(mine.issue) else None
     replayed = {site: replay.without((waits == site).to_numpy()) for site in wanted} if replay else {}
 
-    lower = 150 if found or without in replayed else 0
-    sheet = Sheet(QUESTION, 530 + lower)
-    longest = max(timeline.length for timeline in (mine, *(other for other, _ in found.values())))
+    lower = 150 if without in replayed else max(min(150, 50 * len(found)), 14 * len(found))
+    sheet = Sheet(QUESTION, 432 + lower + 25 * max(2, len(listed)))
+    longest = max(timeline.finish for timeline in (mine, *(other for other, _ in found.values())))
     limits = (zoom[0], zoom[1]) if zoom else (0.0, (longest or 1) / 1e3)
-    plot = Plot(sheet, 132, TOP + 18, RIGHT - 132, 164 + lower, limits)
+    plot = Plot(sheet, 132, TOP + 18, RIGHT - 132, 186 + lower, limits)
     sheet.title(LEFT, TOP, f"Rank {at.rank}")
     sheet.legend(RIGHT, TOP, {"host runs Python": RULE, "host computes": MUTED, "host waits": RED})
-    _draw_phases(plot, at, zero)
+    _draw_phases(plot, at, zero, "host is in", ["start_us", "end_us"], plot.top)
+    _draw_phases(plot, at, zero, "device is in", ["device_start_us", "device_end_us"], plot.top + 160)
     _draw_lanes(plot, mine, plot.top + 46, 28)
     own = where(at.rows("kernels"), stream="host")
-    plot.stretches((own.start_us - zero) / 1e3, (own.end_us - zero) / 1e3, plot.top + 46, plot.top + 69, MUTED)
+    plot.stretches(
+        (own.start_us - zero) / 1e3, (own.end_us - zero) / 1e3, plot.top + 46, plot.top + 69, MUTED
+    )
     _name_stalls(plot, mine, waits, names)
     if without in replayed:
-        sheet.title(LEFT, plot.top + 180, "Replayed", f"without the wait at {style.short_site(without)}")
-        _draw_lanes(plot, replayed[without], plot.top + 196, 28)
-        sheet.line([plot.x(replayed[without].length / 1e3)] * 2, [plot.top + 192, plot.bottom], INK, 1.5)
+        sheet.title(LEFT, plot.top + 202, "Replayed", f"without the wait at {style.short_site(without)}")
+        _draw_lanes(plot, replayed[without], plot.top + 218, 28)
+        sheet.line([plot.x(replayed[without].finish / 1e3)] * 2, [plot.top + 214, plot.bottom], INK, 1.5)
     elif found:
-        _draw_others(plot, {rank: timeline for rank, (timeline, _) in found.items()}, plot.top + 170)
+        _draw_others(plot, {rank: timeline for rank, (timeline, _) in found.items()}, plot.top + 192)
     plot.x_axis(f"{at.clock} time since the step began (ms)")
     lengths = {site: timeline.length - mine.length for site, timeline in replayed.items()}
     _draw_sites(sheet, at, sites, listed, lengths, without, plot.bottom + 56)
@@ -82,34 +109,47 @@ def sync_timeline(
 def _answer(
     at: Selection, mine: Timeline, sites: pd.DataFrame, without: str | None, replayed: dict[str, Timeline]
 ) -> str:
-    step = f"{duration(mine.length)} of {at.clock} time"
+    step = f"{duration(mine.length)} ({at.clock})"
     if without in replayed:
         after = replayed[without].length
         saved = 1 - after / mine.length
-        effect = f"{style.percent(saved)} less" if saved >= 0.0005 else "no faster: something else sets the pace"
-        return f"Without the wait at {style.short_site(without)}, a step of {step} is modelled at {duration(after)}, {effect}"
+        effect = f"{style.percent(saved)} shorter" if saved >= 0.0005 else "no shorter"
+        return (
+            f"Without the wait at {style.short_site(without)} the step is modelled at {duration(after)}, "
+            f"against {step} with it: {effect}"
+        )
     if sites.empty:
         unseen = "syncs" in at.trace.info.lacks
-        return f"The step takes {step}, and " + ("its host waits were not recorded" if unseen else "the host never waits")
-    total, worst = sites.total.sum(), sites.iloc[0]
+        return f"The step takes {step}, and " + (
+            "its host waits were not recorded" if unseen else "the host never waits"
+        )
+    times = "once" if sites.times.sum() == 1 else count(sites.times.sum(), "time")
+    worst, saving = sites.index[0], ""
+    if worst in replayed:
+        saving = f": without it the step would be {_faster(replayed[worst].length - mine.length)}"
     return (
-        f"The host waits {count(sites.times.sum(), 'time')}, for {duration(total)} in a step of {step} "
-        f"({style.percent(total / (mine.length or 1))}). Most, {duration(worst.total)}, is at {style.short_site(sites.index[0])}"
+        f"The host waits {times}, for {duration(sites.total.sum())} in a step of {step}. "
+        f"It waits longest at {style.short_site(worst)}{saving}"
     )
 
 
-def _draw_phases(plot: Plot, at: Selection, zero: float) -> None:
-    phases = at.rows("phases").dropna(subset=["start_us", "end_us"]).sort_values("start_us")
-    starts, ends = plot.x((phases.start_us - zero) / 1e3), plot.x((phases.end_us - zero) / 1e3)
-    plot.sheet.boxes(starts, ends, plot.top, plot.top + 18, WASH, edge=GREY)
+def _faster(change: float) -> str:
+    return f"{duration(-change)} faster" if change < -0.5 else "no faster"
+
+
+def _draw_phases(plot: Plot, at: Selection, zero: float, title: str, columns: list[str], top: float) -> None:
+    """The host's phases or the device's. Between the two, one sees how far the host runs ahead."""
+    phases = at.rows("phases").dropna(subset=columns).sort_values(columns)
+    starts, ends = (plot.x((phases[column] - zero) / 1e3) for column in columns)
+    plot.sheet.boxes(starts, ends, top, top + 18, PAPER, edge=GREY)
     free = plot.left
-    for name, start, end in zip(phases.phase, starts, ends, strict=True):
-        name = "optimizer step" if name == "step" and end - start > 96 else name
-        if start >= free and end - start > measure(name, 11) + 4:
-            plot.sheet.text((start + end) / 2, plot.top + 9, name, size=11, color=MUTED, align="center")
+    for phase, start, end in zip(phases.phase, starts, ends, strict=True):
+        fitting = [name for name in _PHASE_NAMES.get(phase, [phase]) if end - start > measure(name, 11) + 3]
+        if start >= free and fitting:
+            plot.sheet.text((start + end) / 2, top + 9, fitting[0], size=11, color=MUTED, align="center")
             free = end - 1
     if len(phases):
-        plot.sheet.text(LEFT, plot.top + 9, "host is in", size=11, color=MUTED)
+        plot.sheet.text(LEFT, top + 9, title, size=11, color=MUTED)
 
 
 def _draw_lanes(plot: Plot, timeline: Timeline, top: float, pitch: float) -> None:
@@ -164,7 +204,7 @@ def _draw_sites(
     sheet.title(LEFT, top, "Lines that wait", part, room=400)
     if sites.empty:
         reason = at.trace.info.lacks.get("syncs", "No line made the host wait for the device in this step.")
-        sheet.notice(LEFT, top + 16, RIGHT - LEFT, 120, reason)
+        sheet.notice(LEFT, top + 16, RIGHT - LEFT, 48, reason)
         return
     sheet.text(640, top, "host waits", size=11, color=MUTED)
     sheet.text(RIGHT - 6, top, "step without it (modelled)", size=11, color=MUTED, align="right")
@@ -180,5 +220,5 @@ def _draw_sites(
         sheet.boxes(640, end + 1, y - 7, y + 7, RED)
         sheet.text(end + 7, y, f"{duration(found.total)}, {found.times:,}×", room=860 - end)
         change = changes.get(site)
-        saving = "not replayed" if change is None else f"{duration(-change)} faster" if change < -0.5 else "no faster"
+        saving = "not replayed" if change is None else _faster(change)
         sheet.text(RIGHT - 6, y, saving, color=INK if "s faster" in saving else MUTED, align="right")

@@ -40,10 +40,15 @@ def routing(
     sheet = Sheet(QUESTION, 670)
     _draw_load(sheet, at, rows)
     _draw_traffic(sheet, at, rows)
-    history = _training(at.trace.routing).groupby(["layer", "expert", "step"], sort=False)[["routed", "dropped"]].sum()
+    history = (
+        _training(at.trace.routing)
+        .groupby(["layer", "expert", "step"], sort=False)[["routed", "dropped"]]
+        .sum()
+    )
     _draw_load_history(sheet, at, history.routed, layer)
     _draw_drop_history(sheet, at, history, layer)
-    return sheet.finish(_answer(rows, layer), at.footer(layer))
+    choices = f"a token counts once for each of its {rows.k.max()} choices" if rows.k.max() > 1 else ""
+    return sheet.finish(_answer(rows, layer), at.footer(layer, choices))
 
 
 def _answer(rows: pd.DataFrame, layer: str) -> str:
@@ -54,7 +59,8 @@ def _answer(rows: pd.DataFrame, layer: str) -> str:
     away = rows.kept[(rows.expert_rank != rows["rank"]) & (rows.expert_rank >= 0)].sum() / load.sum()
     return (
         f"The busiest of {count(len(load), 'expert')}, number {load.idxmax()}, is sent "
-        f"{percent(load.max() / load.sum())} of the tokens; {percent(dropped) if dropped else 'none'} are dropped "
+        f"{percent(load.max() / load.sum())} of the tokens; "
+        f"{percent(dropped) if dropped else 'none'} are dropped "
         f"and {percent(away) if away else 'none'} travel to another rank" + (f", in {layer}" if layer else "")
     )
 
@@ -102,7 +108,9 @@ def _draw_traffic(sheet: Sheet, at: Selection, rows: pd.DataFrame) -> None:
     wide, high = (RIGHT - left) / len(ranks), side / len(ranks)
     x, y = left + np.searchsorted(ranks, targets) * wide, top + np.searchsorted(ranks, sources) * high
     strength = np.ceil(sent.to_numpy() / max(1, sent.max()) * 8) / 8
-    colors = [tint(GREY if home else PINK, part) for part, home in zip(strength, sources == targets, strict=True)]
+    colors = [
+        tint(GREY if home else PINK, part) for part, home in zip(strength, sources == targets, strict=True)
+    ]
     sheet.boxes(left, RIGHT, top, top + side, WASH)
     sheet.boxes(x, x + wide, y, y + high, colors, edge=PAPER if len(ranks) <= 32 else "none")
     if wide >= 11 + 7 * len(f"{sent.max():,}"):
@@ -114,7 +122,7 @@ def _draw_traffic(sheet: Sheet, at: Selection, rows: pd.DataFrame) -> None:
     plot = Plot(sheet, left, top, RIGHT - left, side)
     plot.labels(left + (np.arange(len(ranks)) + 0.5) * wide, plot.bottom + 13, [str(rank) for rank in ranks])
     away = rows[(rows["rank"] != rows.expert_rank) & (rows.token_bytes >= 0)]
-    moved = f"; {style.size((away.kept * away.token_bytes).sum())} of tokens cross" if len(away) else ""
+    moved = f"; {style.size((away.kept * away.token_bytes).sum())} (pink) travels" if len(away) else ""
     plot.x_axis(f"to rank{moved}", ticks=False)
 
 
@@ -126,7 +134,9 @@ def _draw_load_history(sheet: Sheet, at: Selection, routed: pd.Series, chosen: s
     steps = table.columns.to_numpy()
     plot = Plot(sheet, 150, 424, 478, 168, step_span(steps))
     sheet.title(LEFT, plot.top - 20, "Load over steps", "a row per expert", room=260)
-    sheet.legend(plot.right, plot.top - 20, {"under ¼": BLUE, "even share": style.RULE, "2× an even share": ORANGE})
+    sheet.legend(
+        plot.right, plot.top - 20, {"under ¼": BLUE, "even share": style.RULE, "2× an even share": ORANGE}
+    )
     groups = np.arange(len(steps)) * min(len(steps), 160) // len(steps)  # neighbouring steps share a column
     firsts = np.flatnonzero(np.diff(groups, prepend=-1))
     edges = plot.x(np.r_[steps[firsts] - 0.5, steps[-1] + 0.5])

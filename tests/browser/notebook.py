@@ -1,0 +1,108 @@
+"""One notebook open in JupyterLab, worked the way a user works it."""
+
+import json
+import os
+import secrets
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import nbformat
+
+PATIENCE_MS = 120_000
+PANEL = "window.jupyterapp?.shell.currentWidget"
+# The bytes behind every visible widget picture. An image gets a new address even when they are the same.
+PICTURES = """async () => {
+    const images = [...document.querySelectorAll('img.widget-image')]
+        .filter(i => i.offsetParent && i.naturalWidth);
+    const hashes = images.map(async image => {
+        const bytes = await (await fetch(image.src)).arrayBuffer();
+        return new Uint32Array(await crypto.subtle.digest('SHA-256', bytes)).join();
+    });
+    return (await Promise.all(hashes).catch(() => [])).join(' ');
+}"""
+
+
+class Notebook:
+    def __init__(self, server, browser, cells):
+        name = f"test-{secrets.token_hex(4)}"
+        self.path = server.folder / f"{name}.ipynb"
+        if isinstance(cells[0], Path):
+            shutil.copy(cells[0], self.path)
+        else:
+            metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+            code = [nbformat.v4.new_code_cell(cell) for cell in cells]
+            nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=metadata), self.path)
+        self.problems = []
+        self.page = page = browser.new_page(viewport={"width": 1280, "height": 1200})
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("console", lambda message: message.type == "error" and self.problems.append(message.text))
+        page.on("pageerror", lambda error: self.problems.append(str(error)))
+        page.goto(f"{server.url}lab/workspaces/{name}/tree/{self.path.name}?token={server.token}")
+        self.wait_until_idle()
+        # An error in a widget's callback reaches no cell, so listen to all that the kernel says.
+        page.evaluate(f"""() => {{
+            window.kernelErrors = [];
+            {PANEL}.sessionContext.iopubMessage.connect((_, {{header, content}}) => {{
+                const failed = header.msg_type === 'error' || content.text?.includes('Traceback');
+                if (failed) kernelErrors.push(content);
+            }});
+            window.jupyterapp.shell.collapseLeft();
+        }}""")
+
+    def wait_until_idle(self):
+        self.page.wait_for_function(f"{PANEL}?.sessionContext?.kernelDisplayStatus === 'idle'")
+
+    def settle(self):
+        """Returns once the kernel has answered all that was sent before, and the page has drawn it."""
+        kernel = f"{PANEL}.sessionContext.session.kernel"
+        self.page.evaluate(
+            f"async () => {{ await {kernel}.requestExecute({{code: '', silent: true}}).done }}"
+        )
+        self.page.wait_for_timeout(300)
+
+    def command(self, name):
+        self.page.evaluate("async name => { await window.jupyterapp.commands.execute(name) }", name)
+
+    def run_all(self):
+        self.command("notebook:run-all-cells")
+        assert not self.page.evaluate("kernelErrors")
+        return self
+
+    def output(self, cell):
+        return self.page.locator(".jp-CodeCell").nth(cell).locator(".jp-OutputArea").first
+
+    def pictures(self):
+        return self.page.evaluate(PICTURES)
+
+    def wait_for_pictures(self, other_than=""):
+        for _ in range(PATIENCE_MS // 100):
+            if (now := self.pictures()) not in ("", other_than):
+                return now
+            assert not self.page.evaluate("kernelErrors")
+            self.page.wait_for_timeout(100)
+        raise AssertionError("The picture did not change.")
+
+    @contextmanager
+    def changes_picture(self):
+        before = self.wait_for_pictures()
+        yield
+        self.wait_for_pictures(other_than=before)
+        self.settle()
+
+    def screenshot(self, name, target=None):
+        """Saved only where $ZMOE_SCREENSHOTS names a folder."""
+        if folder := os.environ.get("ZMOE_SCREENSHOTS"):
+            (target or self.page).screenshot(path=Path(folder) / f"{name}.png")
+
+    def use_theme(self, scheme):
+        self.page.emulate_media(color_scheme=scheme)
+        self.page.wait_for_selector(f"body[data-jp-theme-light={json.dumps(str(scheme == 'light').lower())}]")
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+
+    def close(self):
+        """Stops the kernel, and returns every error that the page or the kernel reported."""
+        problems = [*self.problems, *self.page.evaluate("window.kernelErrors ?? []")]
+        self.page.evaluate(f"{PANEL}.sessionContext.shutdown()")
+        self.page.close()
+        return problems
