@@ -37,16 +37,24 @@ TARGET static void adam(const zl_adam_task *task, size_t start, size_t stop) {
 }
 
 /* Doubles lose nothing over a long sum, and no float's square overflows them. The sum is therefore
- * finite exactly when every element is. */
-INLINE void add_squares(double *sums, floats x) {
-    for (int lane = 0; lane < LANES; lane++) sums[lane] += (double)x[lane] * x[lane];
+ * finite exactly when every element is. A register holds half as many doubles, hence two sums. */
+INLINE void add_squares(doubles *sums, floats x) {
+    union {
+        wide_doubles all;
+        doubles half[2];
+    } wide = {__builtin_convertvector(x, wide_doubles)};
+    sums[0] += wide.half[0] * wide.half[0];
+    sums[1] += wide.half[1] * wide.half[1];
 }
 
 TARGET static double squared_norm(const zl_array *array, size_t start, size_t stop) {
-    double sums[LANES] = {0}, total = 0;
+    doubles sums[2] = {{0}, {0}};
     size_t i = start;
     for (; i + LANES <= stop; i += LANES) add_squares(sums, load(array->data, array->dtype, i, LANES));
     if (i < stop) add_squares(sums, load(array->data, array->dtype, i, stop - i));
-    for (int lane = 0; lane < LANES; lane++) total += sums[lane];
+
+    doubles both = sums[0] + sums[1];
+    double total = 0;
+    for (int lane = 0; lane < LANES / 2; lane++) total += both[lane];
     return total;
 }

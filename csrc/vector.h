@@ -11,6 +11,8 @@
 #define INLINE static inline __attribute__((always_inline)) TARGET
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef double doubles __attribute__((vector_size(4 * LANES)));
+typedef double wide_doubles __attribute__((vector_size(8 * LANES)));
 typedef uint32_t bits32 __attribute__((vector_size(4 * LANES)));
 typedef uint16_t bits16 __attribute__((vector_size(2 * LANES)));
 
@@ -34,15 +36,20 @@ INLINE bits16 to_bf16(floats x) {
     return __builtin_convertvector(choose((bits32)(x == x), nearest_even, quiet_nan), bits16);
 }
 
+/* The CPU's own prefetcher stops at each page's edge, so ask ahead. An address past the array is harmless. */
+INLINE void prefetch(const void *address) { __builtin_prefetch((const void *)((uintptr_t)address + 2048)); }
+
 /* Elements i to i + n of an array, with zeros in the lanes past n. memcpy allows any alignment, and
  * becomes one instruction where n is the constant LANES. */
 INLINE floats load(const void *array, zl_dtype dtype, size_t i, size_t n) {
     if (dtype == ZL_FP32) {
         floats x = {0};
+        prefetch((const float *)array + i);
         memcpy(&x, (const float *)array + i, n * sizeof(float));
         return x;
     }
     bits16 x = {0};
+    prefetch((const uint16_t *)array + i);
     memcpy(&x, (const uint16_t *)array + i, n * sizeof(uint16_t));
     return dtype == ZL_BF16 ? from_bf16(x) : from_fp16(x);
 }

@@ -73,8 +73,8 @@ def _fp16_loss_scale(values: Values) -> LossScaleSettings:
     )
     if scale.minimum > scale.initial:
         raise ConfigError(
-            f"fp16.min_loss_scale ({scale.minimum:g}) is above the first scale, 2 ** fp16.initial_scale_power "
-            f"({scale.initial:g}). Set fp16.min_loss_scale to 1."
+            f"fp16.min_loss_scale ({scale.minimum:g}) is above the first scale, "
+            f"2 ** fp16.initial_scale_power ({scale.initial:g}). Set fp16.min_loss_scale to 1."
         )
     return scale
 
