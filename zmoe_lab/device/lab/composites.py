@@ -77,6 +77,18 @@ def histogram(values: Tensor, *args: Any) -> Tensor:
     return run("histc", values.double(), *args).to(values.dtype)
 
 
+def scalar_tensor(*args: Any, **kwargs: Any) -> Tensor:
+    """torch puts the 0 of `x[mask] = 0` on the device, unless that is CUDA. Remember where it came from."""
+    tensor = run("scalar_tensor", *args, **kwargs)
+    tensor.untyped_storage()._from_number = True
+    return tensor
+
+
+def can_take_data(tensor: Tensor, data: Tensor) -> bool:
+    """Allow `p.data = p.to("lab")`. Otherwise `Module.to` makes new parameters, which unties weights."""
+    return all(t.layout == torch.strided and (t.is_cpu or on_lab(t)) for t in (tensor, data))
+
+
 def set_empty(tensor: Tensor) -> Tensor:
     return run_view("set_.source_Tensor", tensor, adopt(torch.empty(0, dtype=tensor.dtype, device="cpu")))
 
@@ -87,16 +99,18 @@ def refuse_sparse(*args: Any, **kwargs: Any) -> None:
     )
 
 
-# These are built from other operators, so autograd needs no formula for them.
+# These stand above autograd, which needs no formula for them.
 DIFFERENTIABLE = {
     "scaled_dot_product_attention": attention,
     "_thnn_fused_lstm_cell": lstm_cell,
     "_thnn_fused_gru_cell": gru_cell,
+    "_has_compatible_shallow_copy_type": can_take_data,
 }
 KERNELS = {
     "convolution_overrideable": lambda *args: run("convolution", *args),
     "convolution_backward_overrideable": convolution_backward,
     "histc": histogram,
+    "scalar_tensor": scalar_tensor,
     "set_": set_empty,
     # Saying no keeps TransformerEncoder off its shortcut through nested tensors.
     "_nested_tensor_from_mask_left_aligned": lambda tokens, mask: False,

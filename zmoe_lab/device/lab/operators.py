@@ -103,10 +103,15 @@ def run(name: str, /, *args: Any, **kwargs: Any) -> Any:
     if plan.waits is not None and plan.waits(args, kwargs) and not rules.cuda_avoids_wait():
         machine.drain(rules.WAIT_NAMES.get(plan.name, plan.name))
 
-    if operands.has_number:  # only torch's Python binding knows how to promote it
-        result = plan.op.overloadpacket(*host_args, **host_kwargs)
-    else:
-        result = plan.op._handle.redispatch_boxed(HOST_KEY, *host_args, **host_kwargs)
+    try:
+        if operands.has_number:  # only torch's Python binding knows how to promote it
+            result = plan.op.overloadpacket(*host_args, **host_kwargs)
+        else:
+            result = plan.op._handle.redispatch_boxed(HOST_KEY, *host_args, **host_kwargs)
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" in str(error):
+            raise torch.OutOfMemoryError(f"lab out of memory: the host has none left ({error})") from None
+        raise
 
     for tensor, alias in zip(operands.written, operands.writes, strict=True):
         if tensor.shape != alias.shape or tensor.stride() != alias.stride() or alias.is_conj():

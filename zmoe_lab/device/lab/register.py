@@ -60,6 +60,7 @@ def register() -> LabAccelerator:
     try:
         _register_device()
         _register_kernels()
+        _register_backend()
         _patch_python()
         accelerator = LabAccelerator()
         with accelerator.unobserved(), torch.inference_mode(False), torch.enable_grad():
@@ -77,8 +78,17 @@ def _register_device() -> None:
     _alive.append(device_guard)
     setup = torch.utils.backend_registration._setup_privateuseone_for_python_backend
     setup("lab", LabModule(), device_guard=device_guard)
-    dist.Backend.register_backend("lab", backend.create_backend, devices=["lab"])
     torch.serialization.register_package(1, lambda storage: None, standins.restore)
+
+
+def _register_backend() -> None:
+    dist.Backend.register_backend("lab", backend.create_backend, devices=["lab"])
+    # gloo groups, those made already too, take device tensors as well as the host's, as they do on CUDA.
+    dist.Backend.backend_capability["gloo"].append("lab")
+    for group in dist.distributed_c10d._world.pg_map:
+        if dist.get_backend(group) == "gloo":
+            gloo = group._get_backend(torch.device("cpu"))
+            group._register_backend(torch.device("lab"), dist.ProcessGroup.BackendType.GLOO, gloo)
     # It warns that a rank may pick the wrong one of several GPUs.
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 

@@ -13,13 +13,17 @@ def _always(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return True
 
 
+def _is_number(value: Tensor) -> bool:
+    return hasattr(value.untyped_storage(), "_from_number")
+
+
 def _index_waits(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """A mask has to be counted, and an index on the host has to be copied over."""
     indices = [index for index in args[1] if index is not None]
     masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
     if len(args) > 2 and len(indices) == len(masks) == 1 and not masks[0].is_cpu:
         value, accumulate = args[2], len(args) > 3 and args[3]
-        if not accumulate and (not isinstance(value, Tensor) or value.is_cpu):
+        if not accumulate and (not isinstance(value, Tensor) or value.is_cpu or _is_number(value)):
             return False  # `x[mask] = 0` becomes a masked_fill
     return bool(masks) or any(index.is_cpu and index.dim() for index in indices)
 

@@ -36,10 +36,9 @@ class _CheckOperators(TorchDispatchMode):
         no_data = op.is_view or name.endswith("_like") or name.startswith(("new_", "is_"))
         on_host = all(t.is_cpu for t in everything) and getattr(kwargs.get("device"), "type", "cpu") == "cpu"
         if on_host and not no_data:
-            given = (
-                dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-            )
-            writes = [given.get(argument.name) for argument in op._schema.arguments if argument.is_write]
+            arguments = op._schema.arguments
+            given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+            writes = [given.get(argument.name) for argument in arguments if argument.is_write]
             flights.check_host(f"the host's {name}", everything, _tensors(writes))
         return op(*args, **kwargs)
 
