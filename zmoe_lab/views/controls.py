@@ -59,7 +59,7 @@ class Player:
 class Range:
     def __init__(self, label: str) -> None:
         self.box = self.input = widgets.FloatRangeSlider(
-            description=label, style=AUTO_WIDTH, continuous_update=False, readout_format=".4~g"
+            description=label, style=AUTO_WIDTH, continuous_update=False, readout_format=".2f"
         )
         self.input.layout.width = "560px"
 
