@@ -19,9 +19,11 @@ from zmoe_lab.engine.queries import Queries
 from zmoe_lab.engine.settings import Settings
 from zmoe_lab.moe import MoE
 from zmoe_lab.optim import LossScaler
+from zmoe_lab.zero.loading import watch_loads
 from zmoe_lab.zero.memory import MemoryMeter, ModelState
-from zmoe_lab.zero.model import ShardedModel, owner_of
+from zmoe_lab.zero.model import ShardedModel
 from zmoe_lab.zero.norm import local_shares
+from zmoe_lab.zero.owners import owner_of
 from zmoe_lab.zero.shard import Shard
 from zmoe_lab.zero.sums import GradientSums
 
@@ -58,6 +60,7 @@ class Engine(Queries, nn.Module):
         self.zero = ShardedModel(
             module, settings.dtype, settings.zero, sums, parts.bucket_rule, accelerator, self.hooks
         )
+        self.zero.handles += watch_loads(module)
         self.shards = self.zero.shards
         self._meter = MemoryMeter(self.zero)
         if optimizer is not None:
@@ -99,7 +102,7 @@ class Engine(Queries, nn.Module):
             return self.parts.divisor(self.world_size, shard.layout.ep_size, steps, shard.kind == "expert")
 
         scale = self.zero.loss_scale = self.scaler.scale
-        with self._phase("backward", loss):
+        with self._phase("backward", loss, scale_wrt_gas):
             try:
                 scaled = loss if scale == 1 else loss.float() * scale  # lifts fp16 gradients clear of zero
                 self.zero.backward(scaled, divisor_of, self.is_gradient_accumulation_boundary(), retain_graph)
@@ -119,24 +122,29 @@ class Engine(Queries, nn.Module):
                 "engine.step() has no gradient to apply: call engine.backward(loss) before each step."
             )
 
-        with self._phase("step"):
-            scale, limit = self.zero.loss_scale, self.settings.gradient_clipping
-            norm = self._norm = self._global_norm() / scale
-            # One non-finite element on any rank spoils the norm on all, so they skip together.
-            finite = self._is_usable(norm)
-            clip = self.parts.clip(norm, limit) if finite and limit > 0 else 1.0
-            self.hooks.emit(events.NormComputed(norm, limit, clip, scale))
-            if finite:
-                self.zero.update(grad_scale=clip / scale)
-                self.hooks.emit(events.WeightsUpdated())
-                if self.lr_scheduler is not None:
-                    self.lr_scheduler.step(**(lr_kwargs or {}))
-            self.scaler.update(not finite)
-            if not finite:
-                self.skipped_steps += 1
-                self.hooks.emit(events.StepSkipped(scale, self.scaler.scale))
-        self.global_steps += 1
-        self._start_window()
+        try:
+            with self._phase("step"):
+                self._apply_gradients(lr_kwargs or {})
+            self.global_steps += 1
+        finally:
+            self._start_window()
+
+    def _apply_gradients(self, lr_kwargs: dict[str, Any]) -> None:
+        scale, limit = self.zero.loss_scale, self.settings.gradient_clipping
+        norm = self._norm = self._global_norm() / scale
+        # One non-finite element on any rank spoils the norm on all, so they skip together.
+        usable = self._is_usable(norm)
+        clip = self.parts.clip(norm, limit) if usable and limit > 0 else 1.0
+        self.hooks.emit(events.NormComputed(norm, limit, clip, scale))
+        self.scaler.update(overflow=not usable)
+        if not usable:
+            self.skipped_steps += 1
+            self.hooks.emit(events.StepSkipped(scale, self.scaler.scale))
+            return
+        self.zero.update(grad_scale=clip / scale)
+        self.hooks.emit(events.WeightsUpdated())
+        if self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs)
 
     def _global_norm(self) -> float:
         reducer = self.zero.reducer
@@ -184,8 +192,10 @@ class Engine(Queries, nn.Module):
         return unsubscribe
 
     @contextmanager
-    def _phase(self, phase: events.Phase, loss: Tensor | None = None) -> Iterator[None]:
-        self.hooks.emit(events.PhaseStarted(phase, self.global_steps, self.micro, loss))
+    def _phase(
+        self, phase: events.Phase, loss: Tensor | None = None, averaged: bool = True
+    ) -> Iterator[None]:
+        self.hooks.emit(events.PhaseStarted(phase, self.global_steps, self.micro, loss, averaged))
         yield
         self.hooks.emit(events.PhaseEnded(phase, self.global_steps, self.micro))
 

@@ -15,7 +15,7 @@ from zmoe_lab.engine.parts import Parts
 from zmoe_lab.engine.settings import Settings
 from zmoe_lab.moe import MoE
 from zmoe_lab.optim import build_scheduler
-from zmoe_lab.zero.model import owner_of
+from zmoe_lab.zero.owners import owner_of
 
 
 def initialize(

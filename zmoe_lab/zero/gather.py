@@ -14,6 +14,9 @@ from zmoe_lab.zero.shard import Shard, State
 # Above this many elements, a collective of its own is cheaper than being copied in and out of a batch.
 _TRAVELS_ALONE = 1 << 17
 
+# A parameter cannot be given a tensor that was made in inference mode.
+_as_ordinary_tensors = torch.inference_mode(False)
+
 
 def refresh(shards: Iterable[Shard], batch_size: int, accelerator: Accelerator) -> None:
     """After an update, give every holder the chunks that the others changed."""
@@ -58,6 +61,7 @@ class Gatherer:
         self.live: dict[Shard, None] = {}  # an ordered set: those that have memory
         self.live_numel = self.live_bytes = 0
 
+    @_as_ordinary_tensors
     def start(self, shard: Shard, prefetch: bool) -> None:
         """RELEASED -> ARRIVING."""
         whole = shard.whole
@@ -74,6 +78,7 @@ class Gatherer:
         if self._hooks:
             self._hooks.emit(ParameterGathered(shard.name, shard.numel, prefetch))
 
+    @_as_ordinary_tensors
     def wait(self, shard: Shard) -> None:
         """ARRIVING -> WHOLE."""
         if shard.state is State.ARRIVING:
@@ -81,6 +86,7 @@ class Gatherer:
             placeholder.reveal(shard.param, shard.unpadded(shard.whole))
             shard.state = State.WHOLE
 
+    @_as_ordinary_tensors
     def release(self, shard: Shard, spare_views: bool = False) -> None:
         """-> RELEASED. With `spare_views`, tensors that the user took from it keep the old memory."""
         self.wait(shard)

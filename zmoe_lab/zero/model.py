@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +11,10 @@ from zmoe_lab.comm import collectives, control
 from zmoe_lab.comm.layout import Layout, module_layouts
 from zmoe_lab.device import Accelerator
 from zmoe_lab.events import Hooks
-from zmoe_lab.zero import gather
+from zmoe_lab.zero import construction, gather
 from zmoe_lab.zero.buckets import BucketRule, plan_buckets
+from zmoe_lab.zero.edits import Edits
+from zmoe_lab.zero.owners import owners
 from zmoe_lab.zero.reducer import Reducer
 from zmoe_lab.zero.replay import Replay
 from zmoe_lab.zero.settings import ZeroSettings
@@ -22,13 +23,6 @@ from zmoe_lab.zero.sums import GradientSums
 from zmoe_lab.zero.survey import Survey, survey
 from zmoe_lab.zero.update import Updater
 from zmoe_lab.zero.visits import Visits
-
-_owners: WeakValueDictionary[int, "ShardedModel"] = WeakValueDictionary()
-
-
-def owner_of(param: Tensor) -> "ShardedModel | None":
-    """The sharded model that `param` belongs to, if any."""
-    return _owners.get(id(param))
 
 
 class ShardedModel:
@@ -60,12 +54,14 @@ class ShardedModel:
                 if id(param) not in self.shard_of:  # a tied parameter has one shard, under its first name
                     self._add(name, param, layouts[owner], dtype)
         self._place_buffers(layouts, dtype)
-        self._handles = self.visits.watch(module) if settings.stage == 3 else []
+        self.handles = self.visits.watch(module) if settings.stage == 3 else []
+        self.edits = Edits(self)
 
     def _add(self, name: str, param: nn.Parameter, layout: Layout, dtype: torch.dtype | None) -> None:
+        construction.finish(param)
         shard = Shard(name, param, _cast(param.detach(), dtype), layout, self.settings, self.accelerator)
         self.shards[name] = self.shard_of[id(param)] = shard
-        _owners[id(param)] = self
+        owners[id(param)] = self
         if shard.transient:
             self.visits.add(shard)
 
@@ -86,7 +82,7 @@ class ShardedModel:
         for shard in self.shards.values():
             if shard.param.requires_grad:
                 hook = partial(self._on_gradient, shard)
-                self._handles.append(shard.param.register_post_accumulate_grad_hook(hook))
+                self.handles.append(shard.param.register_post_accumulate_grad_hook(hook))
 
     def backward(
         self, loss: Tensor, divisor_of: Callable[[Shard], float], last: bool, retain_graph: bool
@@ -95,7 +91,8 @@ class ShardedModel:
         graph = survey(loss, {id(shard.param): position for position, shard in enumerate(self.trained)})
         marks = self.visits.tape.marks_for(graph) if self.settings.stage == 3 else []
         outline = control.fingerprint(graph.outline([mark.number for mark in marks]))
-        outlines = control.meet(f"starts backward through {len(graph.all_to_alls)} all-to-alls", outline)
+        place = f"starts backward through {len(graph.all_to_alls)} all-to-alls{self.edits.to_agree_on()}"
+        outlines = control.meet(place, outline)
         alike, hidden = len(set(outlines)) == 1, bool(graph.checkpoints)
         if not self.reducer.buckets:
             self._plan(graph)
@@ -140,7 +137,9 @@ class ShardedModel:
     def update(self, grad_scale: float) -> None:
         """Step the optimizer on this rank's chunks, then bring every working copy up to date."""
         assert self.updater is not None
+        self.edits.absorb()
         self.updater.step(grad_scale)
+        self.edits.zero_pruned(self.trained)
         self.publish(self.trained)
 
     def publish(self, shards: Sequence[Shard]) -> None:
@@ -165,14 +164,14 @@ class ShardedModel:
 
     def dissolve(self) -> None:
         """Turn the module back into a plain one, whole on the host. All ranks must call this together."""
-        for handle in self._handles:
+        for handle in self.handles:
             handle.remove()
         for shard in self.shards.values():
             if shard.transient:
                 self.visits.residency.hold([shard])
             replace_data(shard.param, shard.param.detach().to("cpu", copy=True))
             shard.whole = shard.piece = shard.whole.new_empty(0)
-            del _owners[id(shard.param)]
+            del owners[id(shard.param)]
         self.module.to("cpu")  # the buffers
 
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 # Questions whose answer does not depend on the weights being here.
-_HARMLESS = frozenset({
+HARMLESS = frozenset({
     "dtype", "device", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_quantized",
     "is_leaf", "is_floating_point", "is_complex", "element_size", "itemsize", "get_device", "names",
     "requires_grad", "requires_grad_", "grad", "_grad", "grad_fn", "retains_grad", "_version", "_base",
@@ -58,16 +58,16 @@ class Placeholder(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
-        if name in _HARMLESS:
-            return _run_unguarded(func, args, kwargs)
+        name = operation_name(func)
+        if name in HARMLESS:
+            return run_unguarded(func, args, kwargs)
 
         for param in _placeholders(args, kwargs):
             if isinstance(param, Placeholder) and (fetch := _hidden[param].fetch()):
                 fetch(param)
         missing = _placeholders(args, kwargs)
         if not missing or name in _SIZES:
-            return _run_unguarded(func, args, kwargs)
+            return run_unguarded(func, args, kwargs)
 
         param = missing[0]
         if name in ("data", "detach") and len(args) == 1:  # `state_dict` asks; the answer is guarded too
@@ -75,10 +75,12 @@ class Placeholder(nn.Parameter):
             _hidden[alias] = _Hidden(_hidden[param].name, nn.Parameter, lambda: None)
             alias.__class__ = Placeholder
             return alias
-        if name == "to" and _run_unguarded(func, args, kwargs) is param:  # `model.to(engine.device)`
+        if name == "to" and run_unguarded(func, args, kwargs) is param:  # `model.to(engine.device)`
             return param
         if name == "data" and args[0] is args[1]:  # ... which then assigns the parameter to itself
             return None
+        if name == "copy_" and args[0] is args[1]:  # `load_state_dict`, after our hook has done the work
+            return param
         raise _refusal(param, name)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -94,11 +96,15 @@ class Placeholder(nn.Parameter):
         raise _refusal(self, "pickle")
 
 
+def operation_name(func: Any) -> str:
+    return func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
+
+
 def _placeholders(args: Any, kwargs: Any) -> list[Placeholder]:
     return [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Placeholder)]
 
 
-def _run_unguarded(func: Any, args: Any, kwargs: Any) -> Any:
+def run_unguarded(func: Any, args: Any, kwargs: Any) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         return func(*args, **kwargs)
 

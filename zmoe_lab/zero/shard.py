@@ -56,6 +56,13 @@ class Shard:
 
         self.master: Tensor | None = None  # stays None for a parameter that is not trained
         self.grad: Tensor | None = None  # exists from the first backward pass on
+        self.pruned: Tensor | None = None  # beside `weights`: true where they are held at zero
+        self.saliency: Tensor | None = None  # beside `weights`: what a pruner has learnt from the gradients
+
+    @property
+    def weights(self) -> Tensor:
+        """The most exact copy of this rank's chunk."""
+        return self.piece if self.master is None else self.master
 
     @property
     def copies(self) -> int:

@@ -55,6 +55,15 @@ class Updater:
             self.optimizer.state[master][key] = value
         return master
 
+    def chunked_state(self, shard: Shard) -> dict[str, Tensor]:
+        """The optimizer's state that has a value per element, as the moments do and the step count does not."""
+        master = self.masters[shard]
+        return {
+            key: value
+            for key, value in self.optimizer.state.get(master, {}).items()
+            if isinstance(value, Tensor) and key != "step" and value.shape == master.shape
+        }
+
     def step(self, grad_scale: float) -> None:
         """Update the masters from `grad_scale` times the gradients, and round them into the outputs."""
         grads = {master: shard.grad for shard, master in self.masters.items() if shard.grad is not None}

@@ -1,0 +1,246 @@
+"""`Init`: build a model that is never whole on any rank.
+
+Only the few parameters that were needed last are whole. Each older one is cut: every holder keeps one
+slice of it on the host. Computing with a cut parameter gathers it again, so constructors and
+initializers run unchanged. `initialize` then takes the parameters over one at a time.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from zmoe_lab.comm import ExpertContainer, Group, Layout, collectives, control
+from zmoe_lab.comm.layout import module_layouts
+from zmoe_lab.zero.owners import owner_of
+from zmoe_lab.zero.placeholder import HARMLESS, operation_name, run_unguarded
+
+_KEPT_WHOLE = 2  # a layer's weight and bias, which its constructor makes first and then fills
+_SHAPE_QUESTIONS = frozenset({"shape", "size", "numel", "nelement", "dim", "ndim", "ndimension", "__len__"})
+
+
+class Init:
+    """Parameters made inside this context are spread over the ranks, which must all run the same code.
+
+    With `module`, cuts one that exists already. `dtype` is what the parameters are cast to at the end.
+    DeepSpeed's other arguments are accepted where they do not change the result.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: Any = None,
+        mem_efficient_linear: bool = True,
+        remote_device: Any = None,
+        pin_memory: bool = False,
+        config_dict_or_path: Any = None,
+        config: Any = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+    ) -> None:
+        subgroup = data_parallel_group not in (None, torch.distributed.group.WORLD)
+        if enabled and (mpu is not None or subgroup or remote_device == "nvme"):
+            raise ValueError(
+                "Init spreads a model over the host memory of all ranks: no mpu, subgroup or NVMe."
+            )
+        self._enabled, self._dtype = enabled, dtype
+        if module is not None and enabled:
+            with self:
+                _adopt_module(module)
+
+    def __enter__(self) -> "Init":
+        self._hooks, self._thread, self._first = ExitStack(), threading.get_ident(), _site.count
+        if self._enabled:
+            _site.count = self._first = max(control.meet("enters Init", _site.count))
+            self._hooks.enter_context(torch_modules.register_module_parameter_registration_hook(self._on_new))
+            self._hooks.enter_context(torch_modules.register_module_module_registration_hook(self._on_new))
+        return self
+
+    def __exit__(self, kind: type | None, *error: Any) -> None:
+        self._hooks.close()
+        if not self._enabled:
+            return
+        if kind is not None:  # the ranks may have stopped at different points, so they must not talk
+            _site.whole.clear()
+            return
+        made = [(record.number, param) for param, record in _records.items() if record.number >= self._first]
+        _make_room(keep=0)
+        for _, param in made if self._dtype else ():
+            _cast(param, self._dtype)
+
+    def _on_new(self, owner: nn.Module, name: str, new: nn.Parameter | nn.Module | None) -> None:
+        if threading.get_ident() != self._thread:  # torch's hooks are for the whole process
+            return
+        layout = owner.layout if isinstance(owner, ExpertContainer) else None
+        if isinstance(new, nn.Module):
+            _adopt_module(new, layout)
+        elif new is not None:
+            _adopt(new, layout)
+
+
+@dataclass
+class _Record:
+    number: int  # the same on all ranks
+    layout: Layout
+    slice: Tensor | None = None  # None while the parameter is whole
+    holds: int = 0
+
+    @property
+    def group(self) -> Group:
+        return self.layout.holders("construction", on_host=True)
+
+
+class _Site:
+    def __init__(self) -> None:
+        self.count = 0
+        self.whole: list[Tensor] = []  # oldest first
+
+
+_site = _Site()
+_records = WeakIdKeyDictionary()
+
+
+class UnderConstruction(nn.Parameter):
+    """A parameter between `Init` and `initialize`. It always knows its shape, and fetches its values."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name, kwargs = operation_name(func), kwargs or {}
+        if name in HARMLESS or name in _SHAPE_QUESTIONS:
+            return run_unguarded(func, args, kwargs)
+        with whole(tree_leaves((args, kwargs))):
+            return run_unguarded(func, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if id(self) not in memo:
+            memo[id(self)] = nn.Parameter(self.detach().clone(), self.requires_grad)
+            _adopt(memo[id(self)], _records[self].layout)
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Parameter of shape {tuple(self.shape)}, spread over the ranks by Init"
+
+
+@contextmanager
+def whole(values: Sequence[Any], modifier_rank: int | None = None) -> Iterator[None]:
+    """Keep those of `values` that are under construction whole."""
+    held = [(param, _records[param]) for param in values if isinstance(param, UnderConstruction)]
+    for _, record in held:
+        record.holds += 1
+    try:
+        for param, record in held:
+            if record.slice is not None:
+                _make_room(keep=_KEPT_WHOLE - 1)
+                _gather(param, record)
+        yield
+        for param, record in held if modifier_rank is not None else ():
+            values_of_modifier = _from_holder(param, record.group, modifier_rank // record.layout.ep_size)
+            param.detach().copy_(values_of_modifier.view(param.shape))
+    finally:
+        for _, record in held:
+            record.holds -= 1
+
+
+def finish(param: nn.Parameter) -> None:
+    """Make `param` an ordinary whole parameter, if it is under construction."""
+    if isinstance(param, UnderConstruction):
+        with whole([param]):
+            param.__class__ = nn.Parameter
+        del _records[param]
+        _site.whole = [other for other in _site.whole if other is not param]
+
+
+def _adopt_module(module: nn.Module, layout: Layout | None = None) -> None:
+    for owner, own_layout in module_layouts(module).items():
+        for param in owner.parameters(recurse=False):
+            _adopt(param, layout or (own_layout if own_layout.kind == "expert" else None))
+
+
+def _adopt(param: Tensor, layout: Layout | None) -> None:
+    """Start managing `param`, or move it to other holders now that it turns out to be an expert's."""
+    if isinstance(param, UnderConstruction):
+        if layout not in (None, _records[param].layout):
+            with whole([param]):
+                _records[param].layout = layout
+    elif type(param) is nn.Parameter and not param.is_meta and param.numel() and owner_of(param) is None:
+        _make_room(keep=_KEPT_WHOLE - 1)
+        _records[param] = _Record(_site.count, layout or Layout())
+        _site.count += 1
+        _site.whole.append(param)
+        param.__class__ = UnderConstruction
+
+
+def _make_room(keep: int) -> None:
+    """Cut all but the `keep` newest whole parameters, except those that some rank is still working on."""
+    older = _site.whole[: max(len(_site.whole) - keep, 0)]
+    if not older:
+        return
+    control.meet("makes room in a model built under Init", key=[_records[param].number for param in older])
+    busy = control.on_any_rank([_records[param].holds > 0 or _has_views(param) for param in older])
+    _site.whole[: len(older)] = [param for param, stays in zip(older, busy, strict=True) if stays]
+    for param, stays in zip(older, busy, strict=True):
+        if not stays:
+            _cut(param, _records[param])
+
+
+def _has_views(param: Tensor) -> bool:
+    """A write through a view, such as a kept `param.data`, would be lost once the parameter is cut."""
+    with torch._C.DisableTorchFunctionSubclass():
+        storage = param.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the parameter and `storage`
+
+
+def _cut(param: Tensor, record: _Record) -> None:
+    group = record.group
+    flat = _from_holder(param, group, 0)  # as in `initialize`, the first holder's values count
+    chunk = -(-len(flat) // group.size)
+    mine = flat[group.index * chunk :][:chunk]
+    record.slice = nn.functional.pad(mine, (0, chunk - len(mine))).clone()
+    _hollow(param, flat.dtype)
+
+
+def _gather(param: Tensor, record: _Record) -> None:
+    assert record.slice is not None
+    group, shape = record.group, tuple(param.shape)
+    control.meet(f"uses parameter {record.number} {shape} of a model built under Init")
+    matrix = record.slice.repeat(group.size, 1)
+    collectives.all_gather(matrix.view(torch.uint8), group).wait()
+    with torch._C.DisableTorchFunctionSubclass():
+        param.data = matrix.view(-1)[: param.numel()].view(shape).to(param.device)
+    record.slice = None
+    _site.whole.append(param)
+
+
+def _from_holder(param: Tensor, group: Group, source: int) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        flat = param.detach().cpu().contiguous().view(-1)
+    collectives.broadcast(flat.view(torch.uint8), group, source)
+    return flat
+
+
+def _hollow(param: Tensor, dtype: torch.dtype) -> None:
+    """One element, repeated: the right shape with no memory behind it."""
+    with torch._C.DisableTorchFunctionSubclass():
+        param.data = torch.zeros((), dtype=dtype, device=param.device).expand(param.shape)
+
+
+def _cast(param: Tensor, dtype: torch.dtype) -> None:
+    record = _records[param]
+    if not param.is_floating_point():
+        return
+    if record.slice is None:
+        param.data = param.detach().to(dtype)
+    else:
+        record.slice = record.slice.to(dtype)
+        _hollow(param, dtype)

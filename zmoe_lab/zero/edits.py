@@ -1,0 +1,117 @@
+"""Weights that something other than the optimizer changes.
+
+A weight lives in up to three places: the fp32 master, its rounded copy on the way to the device, and the
+working copy of every holder. An edit that misses the master is undone by the next optimizer step.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from zmoe_lab.events import WeightsEdited
+from zmoe_lab.zero.shard import Shard, State
+
+if TYPE_CHECKING:
+    from zmoe_lab.zero.model import ShardedModel
+
+
+class Edits:
+    def __init__(self, model: "ShardedModel") -> None:
+        self._model = model
+        self._versions = {shard: shard.param._version for shard in model.shards.values()}
+        self._unchecked: set[Shard] = set()  # edited in place here, and perhaps not on the other ranks
+
+    def wait_for_copies(self) -> None:
+        """Call before the host touches offloaded state, which a copy may still be reading or writing."""
+        settings = self._model.settings
+        if settings.offload_optimizer or settings.offload_param:
+            self._model.accelerator.synchronize()
+
+    def write(self, shard: Shard, chunk: Tensor) -> None:
+        """Set this rank's chunk. `publish` must follow."""
+        shard.weights.copy_(chunk)
+        self._finish_writing(shard)
+
+    def zero_pruned(self, shards: Sequence[Shard]) -> None:
+        """Momentum revives pruned weights. Zeroing them before they are published costs no traffic."""
+        for shard in shards:
+            if shard.pruned is not None:
+                self._finish_writing(shard)
+                self._model.hooks.emit(WeightsEdited(shard.name))
+
+    def _finish_writing(self, shard: Shard) -> None:
+        if shard.pruned is not None:
+            shard.weights.masked_fill_(shard.pruned, 0)
+        updater = self._model.updater
+        if updater is not None and shard in updater.outputs:
+            updater.outputs[shard].copy_(shard.weights)
+
+    def merge(self, shard: Shard) -> None:
+        """Write what differs in the working copy. The other elements keep their fp32 digits."""
+        self.reattach(shard)
+        old = shard.weights
+        new = shard.whole[shard.index].to(old.device)
+        self.write(shard, torch.where(new == old.to(new.dtype), old, new))
+
+    def publish(self, shards: Sequence[Shard]) -> None:
+        """Spread written chunks to every working copy. All holders must call this together."""
+        self._model.publish(shards)
+        self.accept(shards)
+        self._unchecked.difference_update(shards)
+        for shard in shards:
+            self._model.hooks.emit(WeightsEdited(shard.name))
+
+    def accept(self, shards: Sequence[Shard]) -> None:
+        """Whatever was done to these parameters in place has been dealt with."""
+        self._versions.update((shard, shard.param._version) for shard in shards)
+
+    def reattach(self, shard: Shard) -> None:
+        """After `param.data = other`, the parameter is no longer the memory that the engine updates."""
+        if not _is_detached(shard):
+            return
+        other = shard.param.detach()
+        shard.param.data = shard.unpadded(shard.whole)
+        if other.shape != shard.shape:
+            raise ValueError(
+                f"{shard.name} was given the shape {tuple(other.shape)}, but it was sharded as "
+                f"{tuple(shard.shape)}. Change shapes before initialize."
+            )
+        shard.unpadded(shard.whole).copy_(other)
+
+    def absorb(self, shards: Sequence[Shard] | None = None) -> None:
+        """Carry in-place edits of working weights over to the masters.
+
+        Autograd counts such edits anyway, so finding them reads no tensor. It misses `p.data.mul_()`.
+        """
+        with torch._C.DisableTorchFunctionSubclass():
+            edited = [
+                shard
+                for shard in (self._versions if shards is None else shards)
+                if shard.param._version != self._versions[shard] or _is_detached(shard)
+            ]
+        if not edited:
+            return
+        self.accept(edited)
+        self._unchecked.update(shard for shard in edited if shard.layout.ep_size == 1)
+        self.wait_for_copies()
+        for shard in edited:
+            if shard.state is State.WHOLE:
+                self.merge(shard)
+                self._model.hooks.emit(WeightsEdited(shard.name))
+        if lost := [shard.name for shard in edited if shard.state is not State.WHOLE]:
+            raise RuntimeError(
+                f"{lost[0]} was changed in place while ZeRO-3 had it gathered, and the change was dropped "
+                "with the gathered copy. Edit it inside `with zl.GatheredParameters([p]):`."
+            )
+
+    def to_agree_on(self) -> str:
+        """Words for the ranks' next meeting, so that an edit made by only some of them is reported."""
+        self.absorb()
+        count, self._unchecked = len(self._unchecked), set()
+        return f" after editing {count} of the parameters in place" if count else ""
+
+
+def _is_detached(shard: Shard) -> bool:
+    return shard.state is State.WHOLE and shard.numel > 0 and shard.param.data_ptr() != shard.whole.data_ptr()
