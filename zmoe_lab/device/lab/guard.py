@@ -1,23 +1,65 @@
 """Keeping exceptions and Ctrl-C away from the places where they would abort the process.
 
-torch asks a device guard for its type from C++ destructors, which must not throw. Ours is Python, so
-two things could throw there: an exception from backward that is still pending, and a signal handler.
+torch asks a device guard for its type from C++ that must not throw, in forward as well as in backward.
+Ours is Python, so two things could throw there: an exception from backward that is still pending, and a
+signal handler. torch first looks the method up (`enter`) and then calls it (`leave`). From one to the
+other, both are held back.
 """
 
+import _signal  # type: ignore[import-not-found, unused-ignore]
+import _thread
 import ctypes
 import dis
 import itertools
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
 
+
+class _State(threading.local):
+    inside = False
+    error: BaseException | None = None
+    resend: Iterable[None] = ()  # running through it sends the signals that were held back
+    handlers: list[Any] | None = None  # as we left them; Jupyter sets its own before every cell
+
+
+_state = _State()
 # Each step raises the pending exception, if there is one. Unlike a call, a step runs no signal handler.
 _pending = itertools.starmap(ctypes.pythonapi.PyErr_Occurred, itertools.repeat(()))
-_kept = threading.local()
+
+
+def _hold_back(number: int) -> None:
+    send: Any = _thread.interrupt_main
+    _state.resend = itertools.chain(_state.resend, map(send, [number]))
+
+
+@dataclass
+class _Patient:
+    """A signal handler that waits until torch has its answer."""
+
+    handler: Callable[[int, Any], Any]
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if _state.inside:
+            _hold_back(number)
+        else:
+            self.handler(number, frame)
+
+
+def _make_handlers_patient() -> None:
+    if threading.current_thread() is threading.main_thread():  # no other runs them
+        for number in SIGNALS:
+            handler = signal.getsignal(number)
+            if callable(handler) and not isinstance(handler, _Patient):
+                signal.signal(number, _Patient(handler))
+    _state.handlers = [*map(_signal.getsignal, SIGNALS)]
 
 
 def _uninterruptible(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,27 +72,40 @@ def _uninterruptible(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_uninterruptible
-def device_type(guard: object) -> Any:
-    """The guard's one method. It must make no call and repeat no loop."""
+def enter(guard: object) -> Callable[[], Any]:
     try:
         for _ in _pending:
             break
     except BaseException as error:
-        _kept.error = error
+        _state.error = error
+    _state.inside = True
+    try:
+        if [*map(_signal.getsignal, SIGNALS)] != _state.handlers:  # `signal.getsignal` is far slower
+            _make_handlers_patient()
+    except BaseException:  # a new handler struck just before we could wrap it
+        _hold_back(signal.SIGINT)
+    return leave
+
+
+@_uninterruptible
+def leave() -> Any:
+    """It makes no call, so the signals that it sends are handled only after it has returned."""
+    resend, _state.resend, _state.inside = _state.resend, (), False
+    _ = [*resend]
     return DEVICE_TYPE
 
 
 def guarded_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap autograd's entry so that it raises what `device_type` kept."""
+    """Wrap autograd's entry so that it raises the exception that `enter` took away."""
 
     def backward(*args: Any, **kwargs: Any) -> Any:
         try:
             # autograd has a thread for the device only if it was registered before the first backward.
             with torch.autograd.set_multithreading_enabled(False):
                 return run_backward(*args, **kwargs)
-        except SystemError:  # what is left when the exception was taken away
-            if not vars(_kept):
+        except SystemError:  # what is left of it
+            if _state.error is None:
                 raise
-        raise vars(_kept).pop("error")
+        raise vars(_state).pop("error")
 
     return backward

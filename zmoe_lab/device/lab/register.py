@@ -74,7 +74,7 @@ def register() -> LabAccelerator:
 
 
 def _register_device() -> None:
-    device_guard = type("Guard", (torch._C._acc.DeviceGuard,), {"type_": guard.device_type})()
+    device_guard = type("Guard", (torch._C._acc.DeviceGuard,), {"type_": property(guard.enter)})()
     _alive.append(device_guard)
     setup = torch.utils.backend_registration._setup_privateuseone_for_python_backend
     setup("lab", LabModule(), device_guard=device_guard)
