@@ -50,7 +50,11 @@ class Config:
                 raise ConfigError(
                     f'auto["{written}"] is not the dotted name of a setting{did_you_mean(meant)}'
                 )
-            self.ignored[f'auto["{written}"]'] = 'the config does not say "auto" there'
+            label = f'auto["{written}"]'
+            self.ignored[label] = 'the config does not say "auto" there'
+            if key in self._values and _snapshot(self._values[key]) != _snapshot(value):
+                self.ignored[label] = f"the config's own value, {display.show(self._values[key])}, stands"
+                self._doubts.append(label)
         return given
 
     def resolve(self, world_size: int, hidden_size: int | None = None) -> Settings:
@@ -106,8 +110,8 @@ def read_config(
         raise ConfigError(f"auto must be a dict from dotted key to value, not a {type(auto).__name__}")
     auto = {str(key): value for key, value in (auto or {}).items()}
     if isinstance(config, Config):
-        return Config(config._entries, config._source, config._auto | auto)
-    if isinstance(config, Mapping):
+        read = Config(config._entries, config._source, config._auto | auto)
+    elif isinstance(config, Mapping):
         read = Config(_snapshot(config), "the config", auto)
     elif isinstance(config, str) and (config.lstrip().startswith("{") or "\n" in config):
         read = Config(text.parse(config, "The config text"), "the config", auto)
@@ -115,8 +119,8 @@ def read_config(
         read = Config(text.load(config), str(config), auto)
     else:
         raise ConfigError(f"A config is a path, a dict or JSON text, not a {type(config).__name__}")
-    if read._doubts:
-        doubts = {key: read.ignored[key] for key in read._doubts}
+    already_told = config._doubts if isinstance(config, Config) else []
+    if doubts := {key: read.ignored[key] for key in read._doubts if key not in already_told}:
         warnings.warn(f"Ignored in {read._source}:{_listed(doubts)}", stacklevel=2)
     return read
 

@@ -3,6 +3,21 @@
 import difflib
 from collections.abc import Iterable
 
+# What people write from memory, where that is too far from the real name to look like a misspelling.
+_HABITS = {
+    "zero": "zero_optimization",
+    "zero_stage": "stage",
+    "batch_size": "train_batch_size",
+    "global_batch_size": "train_batch_size",
+    "micro_batch_size": "train_micro_batch_size_per_gpu",
+    "max_grad_norm": "gradient_clipping",
+    "grad_clip": "gradient_clipping",
+    "offload": "offload_optimizer",
+    "learning_rate": "lr",
+    "epsilon": "eps",
+    "name": "type",
+}
+
 
 class ConfigError(ValueError):
     """A config is unreadable, contradicts itself, or asks for training that zmoe_lab does not do."""
@@ -11,6 +26,8 @@ class ConfigError(ValueError):
 def closest(word: str, known: Iterable[str]) -> str | None:
     """The known name that `word` is probably a misspelling of."""
     by_lower_case = {name.lower(): name for name in known}
+    if (meant := _HABITS.get(word.lower())) in by_lower_case:
+        return meant
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.75)
     return by_lower_case[matches[0]] if matches else None
 

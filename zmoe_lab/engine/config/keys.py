@@ -152,7 +152,7 @@ def _splits(*names: str) -> Callable[[Any], bool]:
     def is_on(value: Any, depth: int = 0) -> bool:
         if isinstance(value, Mapping) and depth < 2:
             return any(is_on(value.get(name), depth + 1) for name in names)
-        return value not in (None, 0, 1, "auto")
+        return _set(value) and value not in (1, "1")
 
     return is_on
 
@@ -176,7 +176,7 @@ UNSUPPORTED: dict[str, Feature] = {
     "compression_training": Feature("compression training (zl.Pruner prunes)", _not_disabled),
     "sparse_attention": Feature("sparse attention", _not_disabled),
     "managed_gradient_accumulation": Feature("accumulation managed by the caller", lambda on: not _set(on)),
-    "gradient_allreduce_op": Feature("summing gradients over ranks", lambda op: op != "mean"),
+    "gradient_allreduce_op": Feature("summing gradients over ranks", lambda op: str(op).lower() != "mean"),
     "fp32_allreduce": Feature("the old fp32_allreduce switch (use communication_data_type)", _set),
     "data_types.param_dtype": Feature("choosing the dtype here (use bf16.enabled or fp16.enabled)", _set),
     "data_types.buffer_dtype": Feature("a separate dtype for buffers", _set),

@@ -1,6 +1,7 @@
 """From a config's clean values to the engine's `Settings`, with DeepSpeed's defaults for the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from zmoe_lab.engine.config import choices, keys
 from zmoe_lab.engine.config.errors import ConfigError
 from zmoe_lab.engine.settings import Choice, LossScaleSettings, Settings
+from zmoe_lab.optim import build_scheduler
 from zmoe_lab.zero.settings import ZeroSettings
 
 Values = Mapping[str, Any]  # by dotted key, with nothing left "auto"
@@ -97,10 +99,8 @@ def _optimizer(values: Values) -> Choice | None:
     if choice is None:
         return None
     if choice.name not in choices.ADAMS:
-        try:  # torch knows its own optimizers' rules, such as that Nesterov needs momentum
+        with _blaming("optimizer", choice):
             getattr(torch.optim, choice.name)([torch.zeros(1, device="cpu")], **choice.params)
-        except ValueError as error:
-            raise ConfigError(f"optimizer.params do not suit {choice.name}: {error}") from None
     elif choice.params.get("bias_correction", True):
         choice.params.pop("bias_correction", None)  # the default, and torch's Adam has no such argument
     elif choice.params.get("torch_adam"):
@@ -122,4 +122,17 @@ def _scheduler(values: Values) -> Choice | None:
                 f"{choice.name} needs {key}, and nothing can guess it. Write the number in the config or, "
                 f'where the config says "auto", pass auto={{"{key}": ...}} to initialize.'
             )
+    groups = max((len(value) for value in choice.params.values() if isinstance(value, list)), default=1)
+    with _blaming("scheduler", choice):
+        stand_in = torch.optim.Adam([{"params": [torch.zeros(1, device="cpu")]} for _ in range(groups)])
+        build_scheduler(choice.name, stand_in, choice.params)
     return choice
+
+
+@contextmanager
+def _blaming(kind: str, choice: Choice) -> Iterator[None]:
+    """For a trial build: each class knows its own rules, such as that Nesterov needs momentum."""
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"{kind}.params do not suit {choice.name}: {error}") from None

@@ -107,7 +107,9 @@ class Verdicts:
 
     def _sort_unknown(self, written: str, key: str) -> None:
         """Frameworks keep keys of their own in a config, so only a likely slip that matters is refused."""
-        meant = suggest(key)
+        section = key.rpartition(".")[0]
+        arguments = [other for other in self.readers if other.startswith(f"{section}.params.")]
+        meant = _suggest(key, [*_KNOWN, *arguments])
         reason = f"unknown key{did_you_mean(meant)}"
         if meant is None or meant in keys.IGNORED or meant in keys.TUNING:
             self._doubt(written, reason)
@@ -122,6 +124,7 @@ class Verdicts:
         present = set(present)
         for kind, example in (("optimizer", "AdamW"), ("scheduler", "WarmupLR")):
             if f"{kind}.type" not in present and any(key.startswith(f"{kind}.params.") for key in present):
+                self.ignored.pop(f"{kind}.type", None)  # it may be there, as null
                 self.unsupported[f"{kind}.type"] = (
                     f'is missing, though there are params; "{example}" would work'
                 )
@@ -137,19 +140,18 @@ class Verdicts:
                 self.ignored[written] = "applies only at stage 3"
 
 
-def suggest(key: str) -> str | None:
-    """The known key that `key` misspells or, failing that, the one that it names in the wrong section."""
+def _suggest(key: str, known: Iterable[str]) -> str | None:
+    """The known key that `key` misspells, puts in the wrong section, or both."""
     section, _, name = key.rpartition(".")
-    places: dict[str, list[str]] = {}
-    for known in _KNOWN:
-        places.setdefault(known.rpartition(".")[2], []).append(known)
+    places: dict[str, list[str]] = {}  # where each name stands
+    for other in known:
+        places.setdefault(other.rpartition(".")[2], []).append(other)
     prefix = f"{section}." if section else ""
-    siblings = [other for other, found in places.items() if prefix + other in found]
-    if len(places.get(name, ())) == 1:
-        return places[name][0]
-    if match := closest(name, siblings):
-        return prefix + match
-    return None
+    # A name such as "enabled" stands in many sections, so it is a clue only inside one of them.
+    clues = {other: found[0] for other, found in places.items() if len(found) == 1}
+    clues |= {other: prefix + other for other, found in places.items() if prefix + other in found}
+    match = closest(name, clues)
+    return clues[match] if match else None
 
 
 def _example(section: str) -> str:

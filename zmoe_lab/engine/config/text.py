@@ -16,7 +16,7 @@ MAX_DEPTH = 32
 # backtracks, so the time stays linear whatever the file holds.
 _STRING = r'"(?:\\.|[^"\\\n])*+"?'
 _COMMENTS = re.compile(rf"{_STRING}|(?P<blank>(?://|#)[^\n]*|/\*.*?\*/)|/\*.*", re.DOTALL)
-_TRAILING_COMMAS = re.compile(rf"{_STRING}|(?P<blank>,(?=\s*+[}}\]]))")
+_TRAILING_COMMAS = re.compile(rf"{_STRING}|[\[{{]\s*+,|(?P<blank>,(?=\s*+[}}\]]))")
 _KEYS_AND_BRACKETS = re.compile(rf"(?P<key>{_STRING})(?=\s*+:)|{_STRING}|[\[\]{{}}]")
 
 
@@ -95,7 +95,7 @@ def _point_at(error: json.JSONDecodeError, text: str, source: str) -> str:
         message += " (is a comma missing after the previous value?)"
     elif rest.startswith(("True", "False", "None", "'", "“")):
         message += ' (JSON has true, false, null and straight "double quotes")'
-    elif message == "Expecting value" and (word := re.match(r"[A-Za-z_$][\w${}]{0,60}", rest)):
+    elif message == "Expecting value" and (word := re.match(r"[A-Za-z_$]\w{0,60}", rest)):
         message += f" ({word[0]} is neither a number nor in quotes; is it a placeholder to fill in?)"
     start = max(0, error.colno - 60)
     line = text.split("\n")[error.lineno - 1][start : start + 100]

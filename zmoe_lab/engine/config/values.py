@@ -24,9 +24,9 @@ def is_auto(value: Any) -> bool:
 
 def boolean(value: Any) -> bool:
     word = _word(value)
-    if word not in ("true", "false", "1", "0"):
+    if word not in ("true", "false") and _to_float(value) not in (0, 1):
         raise _expected("true or false", value)
-    return word in ("true", "1")
+    return word == "true" or _to_float(value) == 1
 
 
 def whole(least: int, most: float = math.inf) -> Reader:
@@ -114,7 +114,7 @@ def offload_device(value: Any) -> str:
 
 
 def _word(value: Any) -> str:
-    return str(value).strip().lower() if isinstance(value, str | numbers.Integral | torch.dtype) else ""
+    return str(value).strip().lower() if isinstance(value, str | bool | torch.dtype) else ""
 
 
 def _to_float(value: Any) -> float:
