@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -71,8 +72,8 @@ def jupyterlab(tmp_path_factory):
     server.close()
 
 
-@pytest.fixture(scope="session")
-def chromium():
+@contextmanager
+def open_chromium():
     """The system's Chromium, or else the one that `playwright install chromium` fetched."""
     from playwright.sync_api import sync_playwright
 
@@ -82,6 +83,12 @@ def chromium():
         )
         yield browser
         browser.close()
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    with open_chromium() as browser:
+        yield browser
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ PICTURES = """async () => {
 
 
 class Notebook:
-    def __init__(self, server, browser, cells):
+    def __init__(self, server, browser, cells, sharpness=1):
         name = f"test-{secrets.token_hex(4)}"
         self.path = server.folder / f"{name}.ipynb"
         if isinstance(cells[0], Path):
@@ -34,7 +34,9 @@ class Notebook:
             code = [nbformat.v4.new_code_cell(cell) for cell in cells]
             nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=metadata), self.path)
         self.problems = []
-        self.page = page = browser.new_page(viewport={"width": 1280, "height": 1200})
+        self.page = page = browser.new_page(
+            viewport={"width": 1280, "height": 1200}, device_scale_factor=sharpness
+        )
         page.set_default_timeout(PATIENCE_MS)
         page.on("console", lambda message: message.type == "error" and self.problems.append(message.text))
         page.on("pageerror", lambda error: self.problems.append(str(error)))

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from tests.views.synthetic import GATE, synthetic
 from zmoe_lab.tracing import load_trace
 from zmoe_lab.views import intervals
-from zmoe_lab.views.replay import Replay, timelines
+from zmoe_lab.views.lanes import timelines
+from zmoe_lab.views.replay import Replay
 from zmoe_lab.views.selection import select
 
 

@@ -104,8 +104,8 @@ def _progress(run: Backward, arrived: pd.DataFrame, gone: int) -> str:
     capacity = where(run.flushes, bucket=newest.bucket).capacity.max()
     room = f" (the limit is {capacity:,})" if capacity > 0 else ""
     return (
-        f"Gradient {len(arrived)} of {len(run.fills)} brings {newest.kind} bucket {newest.bucket} to {held:,} "
-        f"elements{room}; {gone} of {len(run.flushes)} buckets sent. It is {newest.parameter}"
+        f"Gradient {len(arrived)} of {len(run.fills)} brings {newest.kind} bucket {newest.bucket} to "
+        f"{held:,} elements{room}; {gone} of {len(run.flushes)} buckets sent. It is {newest.parameter}"
     )
 
 

@@ -5,98 +5,14 @@ launched before it and had ended when it began, so it understates a saving soone
 With nothing removed it gives back the recorded times.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from zmoe_lab.device.clock import Clock
-from zmoe_lab.views.selection import Selection
+from zmoe_lab.views.lanes import Timeline
 
-LANES = ("compute", "communication", "copy")
 _ROUNDING_US = 1e-3
-
-
-@dataclass(frozen=True)
-class Timeline:
-    """One rank's step, in microseconds since it began."""
-
-    lane: np.ndarray  # for each piece of device work, its place in LANES
-    stream: np.ndarray
-    issue: np.ndarray
-    start: np.ndarray
-    end: np.ndarray
-    wait_start: np.ndarray
-    wait_end: np.ndarray
-    host_end: float
-    backlog: float  # until when the device was busy with the step before
-
-    @property
-    def finish(self) -> float:
-        """When both the host and the device have finished."""
-        return float(np.nanmax(self.end, initial=self.host_end))
-
-    @property
-    def length(self) -> float:
-        """From the finish of the step before to this one's, so that the steps' lengths add up."""
-        return self.finish - self.backlog
-
-
-def _with_backlog(at: Selection, name: str) -> pd.DataFrame:
-    """The step's rows, and those of the step before, which the device may still be working through."""
-    table = at.trace.tables[name]
-    steps = table.step.to_numpy()
-    rows = table[
-        ["rank", "step", "group" if name == "collectives" else "stream", "issue_us", "start_us", "end_us"]
-    ]
-    return rows[(steps == at.step) | ((steps == at.step - 1) & (steps >= 0))]
-
-
-def timelines(at: Selection, ranks: list[int]) -> dict[int, tuple[Timeline, float]]:
-    """For each of `ranks` that recorded times: its timeline, and when that begins on the trace's clock."""
-    kernels, calls, copies = tables = [
-        _with_backlog(at, name) for name in ("kernels", "collectives", "transfers")
-    ]
-    on_device = np.r_[kernels.stream != "host", calls.group != "control", np.ones(len(copies), bool)]
-    lane = np.repeat(range(len(LANES)), [len(table) for table in tables])
-    names = (kernels.stream, calls.group, copies.stream)
-    stream = np.concatenate([pd.factorize(column)[0] for column in names]) * len(LANES) + lane
-    rank_of, step_of, issue, start, end = (
-        np.concatenate([table[column].to_numpy() for table in tables])
-        for column in ("rank", "step", "issue_us", "start_us", "end_us")
-    )
-    usable, issue = on_device & (end >= start), np.fmin(issue, start)
-    syncs = at.all_ranks("syncs").sort_values("start_us", kind="stable")
-    waits = syncs[["rank", "start_us", "duration_us"]].fillna(0).to_numpy()
-    spans = np.vstack(
-        [at.all_ranks(name)[["rank", "start_us", "end_us"]].to_numpy() for name in ("steps", "phases")]
-    )
-
-    found = {}
-    for rank in ranks:
-        rows = np.flatnonzero(usable & (rank_of == rank))
-        own = rows[step_of[rows] == at.step]
-        _, began, lasted = waits[waits[:, 0] == rank].T
-        host = np.r_[spans[spans[:, 0] == rank, 1:].ravel(), began, began + lasted, issue[own]]
-        if np.isfinite(host).any():
-            zero = float(np.nanmin(host))
-            rows = rows[(step_of[rows] == at.step) | (end[rows] > zero)]
-            backlog = end[rows][step_of[rows] != at.step].max(initial=zero) - zero
-            times = (issue[rows], start[rows], end[rows], began, began + lasted)
-            issued, started, ended, wait_start, wait_end = (np.maximum(0, part - zero) for part in times)
-            timeline = Timeline(
-                lane[rows],
-                stream[rows],
-                issued,
-                started,
-                ended,
-                wait_start,
-                wait_end,
-                np.nanmax(host) - zero,
-                backlog,
-            )
-            found[rank] = timeline, zero
-    return found
 
 
 class Replay:
@@ -142,11 +58,16 @@ class Replay:
         return np.column_stack(columns[1:] or columns)
 
     def without(self, removed: np.ndarray) -> Timeline:
-        """The step if the waits that `removed` marks did not hold the host up."""
+        """The step without the waits that `removed` marks."""
         recorded, clock, launches = self.recorded, Clock(self._latency), self.launches
         events = len(self._order)
         reached, starts, ends = [0.0] * events, [0.0] * events, [0.0] * events + [-np.inf]
-        durations, dropped = (recorded.end - recorded.start).tolist(), removed.tolist()
+        # A blocking copy goes with its wait: both come from the one line.
+        before = self._order[np.maximum(0, np.argsort(self._order)[launches:][removed] - 1)]
+        before = before[before < launches]
+        work = recorded.end - recorded.start
+        work[before[recorded.blocking[before]]] = 0
+        durations, dropped = work.tolist(), removed.tolist()
         facts = (self._needs, self._after_host, self._after_needs)
         in_order = (
             self._order.tolist(),

@@ -1,0 +1,54 @@
+"""Redraws docs/images/ from real runs: the dashboard as JupyterLab shows it, and each view.
+
+python -m tests.browser.pictures
+"""
+
+import io
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+
+from tests.browser.conftest import REPOSITORY, JupyterLab, open_chromium
+from tests.browser.notebook import Notebook
+from tests.views.runs import traced
+from zmoe_lab import views
+from zmoe_lab.views.catalog import VIEWS
+
+MOE = {"steps": 12, "experts": 4, "ep_size": 2}
+
+
+def save(png, name):
+    """With few colours, which keeps the repository small."""
+    image = Image.open(io.BytesIO(png)).convert("RGB")
+    image = image.quantize(96, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE)
+    image.save(REPOSITORY / "docs" / "images" / f"{name}.png", optimize=True)
+
+
+def photograph(trace, home):
+    trace.save(home / "trace")
+    server = JupyterLab(home)
+    try:
+        with open_chromium() as browser:
+            source = f"import zmoe_lab as zl\nzl.load_trace({str(home / 'trace')!r})"
+            notebook = Notebook(server, browser, [source], sharpness=1.5).run_all()
+            notebook.wait_for_pictures()
+            png = notebook.output(0).locator(".widget-vbox").first.screenshot()
+            assert not notebook.close()
+            return png
+    finally:
+        server.close()
+
+
+def main():
+    healthy, broken = traced(stall=True, **MOE), traced(stall=True, broken=True, **MOE)
+    for name, view in VIEWS.items():
+        if len(healthy.tables[view.table]):
+            save(view.draw(broken if name == "gradient_scaling" else healthy, step=6).png(), name)
+    save(views.compare(broken, healthy, names=["broken", "fixed"]).png(), "compare")
+    with tempfile.TemporaryDirectory() as home:
+        save(photograph(healthy, Path(home)), "dashboard")
+
+
+if __name__ == "__main__":
+    main()
