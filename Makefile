@@ -17,7 +17,7 @@ test: $(VENV)/.has-test  ## The default suite
 	$(BIN)/python -m pytest $(ARGS)
 
 test-slow: $(VENV)/.has-test  ## The rest. It needs the system tools that .ci/run installs
-	$(BIN)/python -m pytest -m "browser or notebook or peer or install" $(ARGS)
+	$(BIN)/python -m pytest -m "browser or notebook or peer or install or exhaustive" $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check

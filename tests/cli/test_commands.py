@@ -27,7 +27,7 @@ def lessons(tmp_path, monkeypatch):
 
 def test_the_demo_learns_and_uses_its_experts(tmp_path, capsys):
     out, saved = tmp_path / "demo.html", tmp_path / "trace"
-    assert main(["demo", "--steps=40", "--device=lab", f"--out={out}", f"--save-trace={saved}"]) == 0
+    assert main(["demo", "--steps=15", "--device=lab", f"--out={out}", f"--save-trace={saved}"]) == 0
     printed = figures(capsys.readouterr().out)
     assert printed["Final training loss"] < printed["Unigram entropy of the text"]
     assert printed["Held-out loss"] < printed["Held-out loss, experts zeroed"]

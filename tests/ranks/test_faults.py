@@ -125,6 +125,11 @@ def test_ranks_that_call_different_collectives():
     assert "dist.broadcast(torch.ones(4), 0)" in str(error)
 
 
+def test_a_group_that_only_its_members_make():
+    error = failure(lambda: dist.get_rank() == 0 and dist.new_group([0, 1]), timeout=0.5)
+    assert "Every rank must call `new_group`" in str(error)
+
+
 def test_mismatched_sizes_are_explained_although_gloo_aborts():
     def work():
         for _ in range(100):  # more than the journal holds

@@ -66,6 +66,14 @@ def test_an_interrupt_keeps_the_variables(pair, tmp_path, body):
     assert pair["total"] == [21, 21]
 
 
+def test_a_rank_that_died_between_cells_is_replaced(pair):
+    victim = psutil.Process(pair.run(lambda: psutil.Process().pid)[1])
+    victim.kill()
+    assert pair._world.running[1].has_ended(within=10)
+    with pytest.warns(UserWarning, match="Rank 1 died while idle"):
+        assert pair["rank"] == [0, 1]
+
+
 def test_restart_and_close(pair):
     pair.execute("pid = os.getpid()")
     old = pair["pid"]

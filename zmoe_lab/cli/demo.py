@@ -9,7 +9,7 @@ from zmoe_lab.cli import report
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ranks", type=_positive, default=4, help="processes (default: %(default)s)")
-    parser.add_argument("--steps", type=_positive, default=100, help="optimizer steps (default: %(default)s)")
+    parser.add_argument("--steps", type=_positive, default=60, help="optimizer steps (default: %(default)s)")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's reference manual)")
     parser.add_argument(
         "--device", choices=["auto", "lab", "cpu", "cuda"], default="auto", help="(default: %(default)s)"

@@ -42,8 +42,8 @@ def explain(states: list[RankState]) -> RankError:
         return _disagreement(headline, aborted[0].rank, states)
     if echoes := [(s.outcome, s) for s in states if isinstance(s.outcome, Raised)]:
         outcome, state = min(echoes, key=lambda pair: pair[0].time)
-        headline = f"A collective failed on rank {state.rank}: {outcome.text}"
-        return _disagreement(headline, state.rank, states, outcome.traceback)
+        remote = _with_cell_names(outcome.traceback)
+        return _disagreement(f"Rank {state.rank} gave up waiting for the others.", state.rank, states, remote)
     longest = max(states, key=lambda state: state.waited)
     headline = f"The ranks hang: rank {longest.rank} has waited {longest.waited:.0f} s in a collective."
     return _disagreement(headline, longest.rank, states)
@@ -114,6 +114,8 @@ def _disagreement(headline: str, rank: int, states: list[RankState], remote: str
         rank = verdicts[0][0]
         lines.append(verdicts[0][1])
     lines.append("All members of a group must call the same collectives, in the same order.")
+    if any(s.waited and s.latest and any(f[2] == "new_group" for f in s.latest.stack) for s in states):
+        lines.append("Every rank must call `new_group`, even one that will not be a member.")
     if any(s.running and not s.waited for s in states) and any(s.waited for s in states):
         lines.append("If a rank is only slow, pass a larger `timeout=`.")
     for state in states:
@@ -122,6 +124,8 @@ def _disagreement(headline: str, rank: int, states: list[RankState], remote: str
         lines += [f"    {_call(e)}, {_group(e)}\n        {_site(e.site)}" for e in entries]
         if not entries:
             lines.append("    no collective so far")
+    if remote:
+        lines += ["", remote.rstrip()]
     return RankError("\n".join(lines), rank, remote)
 
 

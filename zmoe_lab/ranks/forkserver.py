@@ -4,6 +4,7 @@ The one in `multiprocessing` does not fit a notebook: it leaves a folder behind 
 runs the user's script again in every child, and is shared with whatever else the user starts.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -30,7 +31,7 @@ PRELOAD = (
     "zmoe_lab.ranks.worker",
     "zmoe_lab.engine",
     "zmoe_lab.models",
-    "zmoe_lab.tracing",
+    "zmoe_lab.tracing.native",
 )
 NUMBER = struct.Struct("q")  # a rank's pid, and later its exit code, on its status socket
 _BOOT = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as s; s.serve()"
@@ -63,6 +64,18 @@ def _running_server() -> socket.socket:
                 )
             _server = process, ours
         return _server[1]
+
+
+@atexit.register
+def _stop_server() -> None:
+    if _server is not None:
+        process, requests = _server
+        requests.close()
+        try:
+            process.wait(timeout=2)
+        except subprocess.TimeoutExpired:  # it is still importing
+            process.kill()
+            process.wait()
 
 
 def request_fork(status: socket.socket, files: Sequence[int]) -> None:

@@ -43,7 +43,7 @@ class Job:
                 error = KeyboardInterrupt() if self.interrupted else self._find_error()
                 if error is not None and keep_ranks:
                     self._call_back()
-                if isinstance(error, RankError):
+                if isinstance(error, RankError) and not (keep_ranks and self.ranks_are_usable):
                     self._collect_traces()
             finally:
                 for state in self.states:
@@ -107,10 +107,9 @@ class Job:
 
     def _collect_traces(self) -> None:
         """The step in which the ranks are stuck is the one that the user will want to see."""
-        stuck = [state for state in self.states if state.running]
-        for state in stuck:
+        for state in self.states:
             state.process.journal.request_trace()
-        self._pump_until(lambda: all(s.handed_over or not s.running for s in stuck), SETTLE_SECONDS)
+        self._pump_until(lambda: all(s.handed_over or s.process.ended for s in self.states), SETTLE_SECONDS)
 
     def _pump_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from zmoe_lab.ranks.forkserver import import_path
 
+PULSE_SECONDS = 0.1
 Frame = tuple[str, int, str]  # file, line, function
 
 

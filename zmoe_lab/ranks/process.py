@@ -8,19 +8,7 @@ import tempfile
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 
-import psutil
-
 from zmoe_lab.ranks import forkserver, journal
-
-LOOPBACK = "127.0.0.1"
-
-
-def loopback_interface() -> str:
-    """`lo` on Linux and `lo0` on macOS. Left to itself, gloo listens on the host name's address."""
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(address.address == LOOPBACK for address in addresses):
-            return str(name)
-    raise OSError(f"No network interface has the address {LOOPBACK}. Bring the loopback interface up.")
 
 
 class OutputPipe:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from zmoe_lab.ranks.messages import Pulse, Raised, Returned
+from zmoe_lab.ranks.messages import PULSE_SECONDS, Pulse, Raised, Returned
 from zmoe_lab.ranks.process import RankProcess
 
 
@@ -12,6 +12,7 @@ class RankState:
     outcome: Returned | Raised | None = None
     latest: Pulse | None = None
     first_here: Pulse | None = None  # the first pulse from the place where the rank still is
+    pulses_here: int = 0
     last_words: str = ""  # the end of its stderr
     hung_up: bool = False
     handed_over: bool = False
@@ -40,9 +41,11 @@ class RankState:
         """Blocked and moving no data, unlike a rank in a collective that is merely large."""
         if not (self.waited and self.latest and self.first_here):
             return False
-        return self.latest.cpu_time - self.first_here.cpu_time < 0.02 * self.waited
+        starved = self.pulses_here * PULSE_SECONDS < self.waited / 2  # as on a laptop that is swapping
+        return not starved and self.latest.cpu_time - self.first_here.cpu_time < 0.1 * self.waited
 
     def note(self, pulse: Pulse) -> None:
         before, self.latest = self.latest, pulse
         if before is None or (before.stack, before.collectives) != (pulse.stack, pulse.collectives):
-            self.first_here = pulse
+            self.first_here, self.pulses_here = pulse, 0
+        self.pulses_here += 1

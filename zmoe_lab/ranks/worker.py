@@ -24,14 +24,25 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from zmoe_lab import device
+from zmoe_lab.comm.world import listen_on_loopback
 from zmoe_lab.events import CollectiveStarted, Event
 from zmoe_lab.ranks.forkserver import kill_group
 from zmoe_lab.ranks.journal import Journal
-from zmoe_lab.ranks.messages import Call, Frame, HandedOver, Join, Pulse, Raised, Returned, Traced, Warned
+from zmoe_lab.ranks.messages import (
+    PULSE_SECONDS,
+    Call,
+    Frame,
+    HandedOver,
+    Join,
+    Pulse,
+    Raised,
+    Returned,
+    Traced,
+    Warned,
+)
 from zmoe_lab.ranks.pickling import dumps
 from zmoe_lab.tracing import outbox
 
-PULSE_SECONDS = 0.1
 _HERE = os.path.dirname(__file__)
 
 
@@ -91,6 +102,8 @@ class Worker:
     def join(self, command: Join) -> None:
         os.environ.clear()
         os.environ.update(command.environment)
+        os.environ.pop("GLOO_SOCKET_IFNAME", None)  # a choice made for jobs that span hosts
+        listen_on_loopback()
         command.surroundings.adopt()
         torch.set_num_threads(command.threads)
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -135,9 +148,9 @@ class Worker:
     def on_warning(self, message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any) -> None:
         """The parent shows a warning once, however many ranks give it."""
         text = warnings.formatwarning(message, category, filename, lineno)
-        if os.getpid() == self.pid:
+        if os.getpid() == self.pid and not self.sending.locked():
             self.send_from_call(Warned(text))
-        else:  # a data loader's worker, which must keep off the rank's channel
+        else:  # from a data loader's worker, or from a finalizer in the middle of a message
             sys.stderr.write(text)
 
     def on_interrupt(self, *_: object) -> None:

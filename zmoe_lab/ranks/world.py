@@ -1,0 +1,122 @@
+"""The processes of one `torch.distributed` world: start them, call them, stop them."""
+
+import operator
+import os
+import socket
+import threading
+import weakref
+from typing import Self
+
+from zmoe_lab.device import resolve
+from zmoe_lab.ranks import cells
+from zmoe_lab.ranks.job import Job
+from zmoe_lab.ranks.live import LiveDashboard
+from zmoe_lab.ranks.messages import Call, Join, Surroundings
+from zmoe_lab.ranks.pickling import dumps
+from zmoe_lab.ranks.process import RankProcess
+from zmoe_lab.ranks.results import Recording, Run
+
+MAX_RANKS = 128
+LOOPBACK = "127.0.0.1"
+_INSIDE_A_RANK = "ZMOE_LAB_RANK_PID"
+
+
+class World:
+    def __init__(self, size: int, device: object, timeout: float | None) -> None:
+        if _INSIDE_A_RANK in os.environ:
+            raise RuntimeError(
+                "A rank tried to start ranks of its own. If `launch` or `Ranks` stands at the top level of a "
+                'file that the ranks import, move it under `if __name__ == "__main__":`.'
+            )
+        if isinstance(size, bool) or not hasattr(size, "__index__") or not 1 <= size <= MAX_RANKS:
+            raise ValueError(
+                f"The number of ranks must be a whole number from 1 to {MAX_RANKS}, not {size!r}."
+            )
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise ValueError(f"`timeout` must be a positive number of seconds, or None, not {timeout!r}.")
+        self.size = operator.index(size)
+        self.device = device
+        self.kind = resolve(device, self.size)  # refuses an unknown device before any process starts
+        self.timeout = timeout if timeout is not None and timeout < 1e7 else None  # gloo has no infinity
+        self.running: list[RankProcess] = []
+        self.job: Job | None = None
+        self._one_call = threading.Lock()
+        weakref.finalize(self, _kill, self.running, os.getpid())
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        try:
+            # Bound here, because a store that binds for itself listens on every interface.
+            with socket.create_server((LOOPBACK, 0), backlog=self.size + 8) as store:
+                for rank in range(self.size):
+                    self.running.append(RankProcess(rank, store if rank == 0 else None))
+                port = store.getsockname()[1]
+            shared = {**os.environ, **self._environment(port)}
+            threads = int(shared["OMP_NUM_THREADS"])
+            for process in self.running:
+                own = {"RANK": process.rank, "LOCAL_RANK": process.rank, _INSIDE_A_RANK: process.pid}
+                environment = shared | {name: str(value) for name, value in own.items()}
+                process.send(Join(environment, dumps(self.device), threads, self.timeout, Surroundings()))
+            Job(self.running, None, Recording()).results(keep_ranks=False)
+        except BaseException:
+            self.kill()
+            raise
+
+    def _environment(self, port: int) -> dict[str, str]:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return {
+            "WORLD_SIZE": str(self.size),
+            "LOCAL_WORLD_SIZE": str(self.size),
+            "MASTER_ADDR": LOOPBACK,
+            "MASTER_PORT": str(port),
+            "NCCL_SOCKET_IFNAME": "lo",  # NCCL runs on Linux alone
+            "OMP_NUM_THREADS": str(max(1, cores // self.size)),
+            "MPLBACKEND": "agg",  # a kernel's backend would draw into a cell that the rank does not have
+        }
+
+    def call(
+        self, payload: bytes, recording: Recording, *, live: bool, keep_ranks: bool, ends_trace: bool = True
+    ) -> Run:
+        dashboard = LiveDashboard(recording) if live and cells.shell() else None
+        with self._one_call:
+            job = self.job = Job(self.running, self.timeout, recording, dashboard.tick if dashboard else None)
+            try:
+                command = Call(payload, Surroundings(), ends_trace)
+                for process in self.running:
+                    process.send(command)
+                values = job.results(keep_ranks)
+            except BaseException:
+                if not (keep_ranks and job.ranks_are_usable):
+                    self.kill()
+                raise
+            finally:
+                self.job = None
+                if dashboard:
+                    dashboard.draw()
+        return Run(values, recording)
+
+    def stop(self) -> None:
+        try:
+            for process in self.running:
+                process.send(None)
+            all(process.has_ended(within=2) for process in self.running)
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        _kill(self.running, os.getpid())
+
+
+def _kill(processes: list[RankProcess], owner: int) -> None:
+    if owner != os.getpid():  # a fork of the parent is exiting, and the ranks are not its own
+        return
+    for process in processes:
+        process.kill()
+    while processes:
+        processes.pop().close()
