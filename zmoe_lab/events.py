@@ -55,6 +55,7 @@ class PhaseStarted(Event):
     step: int  # windows finished so far, skipped ones included
     micro: int  # the micro-batch within the window
     loss: Tensor | None = None  # for "backward": the loss as the user gave it
+    averaged: bool = True  # for "backward": False if the user asked for micro-batches to be summed
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,9 @@ WIDTH, VOCABULARY, EXPERTS, TOKENS = 10, 13, 4, 14  # sizes that 3 and 4 ranks d
 class PlainMoE(nn.Module):
     """Routes one token at a time."""
 
-    def __init__(self, width, expert, num_experts, k=2, capacity_factor=1.0, min_capacity=1, drop_tokens=True):
+    def __init__(
+        self, width, expert, num_experts, k=2, capacity_factor=1.0, min_capacity=1, drop_tokens=True
+    ):
         super().__init__()
         self.experts = nn.ModuleList(copy.deepcopy(expert) for _ in range(num_experts))
         self.gate = nn.Linear(width, num_experts, bias=False)

@@ -17,7 +17,9 @@ def matrix(precision):
     cells = itertools.product(LAYOUTS, PLACEMENTS, (1, 3))
     for number, ((world, ep), (stage, offload), accumulation) in enumerate(cells):
         bucket = (ONE_PARAMETER, SEVERAL, WHOLE_MODEL)[number % 3]  # 3 shares no factor with the cycles above
-        name = f"{precision}-W{world}-ep{ep}-stage{stage}-{offload or 'device'}-A{accumulation}-bucket{bucket}"
+        name = (
+            f"{precision}-W{world}-ep{ep}-stage{stage}-{offload or 'device'}-A{accumulation}-bucket{bucket}"
+        )
         settings = {"stage": stage, "offload": offload, "accumulation": accumulation, "bucket": bucket}
         # Every fp32 cell runs by default, and a spread of the 16-bit ones; CI runs the rest.
         marks = pytest.mark.exhaustive if precision != "fp32" and number % 7 != len(precision) else ()

@@ -24,6 +24,8 @@ def from_config(
 
     torch_adam = settings.pop("torch_adam", False)
     decoupled = settings.pop("adam_w_mode", True) or choice.name == "AdamW"
+    if "bias_correction" in settings and (adam_step or not on_host):
+        raise ConfigError("Only CPUAdam can leave out bias_correction. Remove it, or set offload_optimizer.")
     if adam_step is not None:
         return PlainAdam(params, adam_step, decoupled_weight_decay=decoupled, **settings)
     if torch_adam:

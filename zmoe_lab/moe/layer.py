@@ -80,7 +80,7 @@ class MoE(nn.Module):
         slots_SH = dispatch.fill_slots(tokens_TH, slots_TK, sum(sizes[partners.index]))
         experts = [partial(_call, expert) for expert in self.experts]
         results_SH = dispatch.visit_experts(slots_SH, sizes, experts, partners, self._name)
-        output = dispatch.combine(results_SH, slots_TK, weights_TK).unflatten(0, hidden_states.shape[:-1])
+        output = dispatch.combine(results_SH, slots_TK, weights_TK).view(hidden_states.shape)
 
         if self.use_residual:
             mix = self.coefficient(hidden_states).softmax(dim=-1)
