@@ -82,9 +82,11 @@ def test_every_other_file_trains():
     by_ranks = {1: {}, 2: {}}
     for path in sorted(paths):
         config = read(path)
-        alone = config.resolve(1)
-        is_one_micro_batch = config.honoured.get("train_batch_size") == alone.micro_batch_size
-        ranks = 1 if is_one_micro_batch and "train_micro_batch_size_per_gpu" in config.honoured else 2
+        ranks = 2
+        try:
+            config.resolve(ranks)
+        except zl.ConfigError:  # its batch sizes were written for one GPU
+            ranks = 1
         by_ranks[ranks][path.name] = config
     losses = {}
     for ranks, configs in by_ranks.items():
