@@ -20,15 +20,15 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         now = evidence.reductions[evidence.reductions["step"] == step]
         size = np.linalg.norm(now["reduced"]) / np.linalg.norm(now["wanted"])
         message = (
-            f"The micro-batches of one window reach the optimizer with weights {spell_weights(weights)}, where "
-            f"all should be 1. {f'Micro-batch {name_some(lost)} never arrived. ' if lost else ''}"
-            f"That leaves {size:.2f} times the true gradient's size at the watched elements, in "
+            f"The micro-batches of one window reach the optimizer with weights {spell_weights(weights)}, "
+            f"where all should be 1. {f'Micro-batch {name_some(lost)} never arrived. ' if lost else ''}That "
+            f"leaves {size:.2f} times the true gradient's size at the watched elements, in "
             f"{name_some(names)}. Add every micro-batch to the running sum, wherever that sum is kept."
         )
     elif (weights := fit_sources(evidence, step, names, "micro", carry=True)) is not None and weights.get(-1):
         message = (
-            f"The gradient still holds {weights[-1]:.2g} times that of step {step - 1}, in {name_some(names)}. "
-            "Clear the gradients when a window ends, so that the next one starts empty."
+            f"The gradient still holds {weights[-1]:.2g} times that of step {step - 1}, in "
+            f"{name_some(names)}. Clear the gradients when a window ends, so that the next one starts empty."
         )
     else:
         return  # something else is wrong, which `gradient_direction` reports

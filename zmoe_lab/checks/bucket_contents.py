@@ -45,8 +45,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     )
     row = clash.iloc[0]
     message = (
-        f"Flush {row['turn']} of micro-batch {row['micro']} holds different gradients on different ranks"
-        f"{f', from its member {shared} on' if shared else ''}: {sides}. The collective adds up unrelated gradients, or "
-        "hangs. Pack buckets in one order fixed for all ranks, not in the order in which each rank's gradients arrive."
+        f"Flush {row['turn']} of micro-batch {row['micro']} holds different gradients on different "
+        f"ranks{f', from its member {shared} on' if shared else ''}: {sides}. The collective adds up "
+        "unrelated gradients, or hangs. Pack buckets in one order fixed for all ranks, not in the order in "
+        "which each rank's gradients arrive."
     )
     yield Finding("bucket_contents", "error", int(row["step"]), ranks_of(clash), message, "bucket_flushes")

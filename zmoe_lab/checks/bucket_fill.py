@@ -25,8 +25,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     one_pass = rows[(rows["rank"] == row["rank"]) & (rows["step"] == step) & (rows["micro"] == row["micro"])]
     needless = int(((bad["rank"] == row["rank"]) & (bad["micro"] == row["micro"])).sum())
     message = (
-        f"{needless} of the {len(one_pass)} flushes of a backward pass left as full although the whole next bucket "
-        f"would have fitted in too. They hold {bad['numel'].mean():,.0f} of {row['capacity']:,} elements on average, "
-        "and each pays a collective's latency. Reset the count of filled elements after each flush."
+        f"{needless} of the {len(one_pass)} flushes of a backward pass left as full although the whole next "
+        f"bucket would have fitted in too. They hold {bad['numel'].mean():,.0f} of {row['capacity']:,} "
+        "elements on average, and each pays a collective's latency. Reset the count of filled elements "
+        "after each flush."
     )
     yield Finding("bucket_fill", "warning", step, ranks_of(bad), message, "bucket_flushes")

@@ -40,9 +40,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     message = f"The optimizer took in {row['clip_factor']:.4g} times the reduced gradient, "
     if row["limit"] > 0:
         message += (
-            f"where a norm of {row['norm']:.4g} and a limit of {row['limit']:.4g} call for {row['wanted']:.4g}. "
-            f"The norm after clipping is {row['norm'] * row['clip_factor']:.4g} instead of "
-            f"{row['norm'] * row['wanted']:.4g}. "
+            f"where a norm of {row['norm']:.4g} and a limit of {row['limit']:.4g} call for "
+            f"{row['wanted']:.4g}. The norm after clipping is {row['norm'] * row['clip_factor']:.4g} instead "
+            f"of {row['norm'] * row['wanted']:.4g}. "
         )
         if np.isclose(row["clip_factor"], max(1, row["limit"] / (row["norm"] + 1e-6)), rtol=0.01):
             message += "That is the larger of 1 and limit / norm. "

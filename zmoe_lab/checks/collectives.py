@@ -18,7 +18,10 @@ from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence, rank_list
 
 _KEYS = ["step", "group", "group_ranks"]
-_ADVICE = "Every rank of a group must make the same calls in the same order, also one whose experts or branches are idle."
+_ADVICE = (
+    "Every rank of a group must make the same calls in the same order, also one whose experts or branches "
+    "are idle."
+)
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -59,7 +62,10 @@ def _different_calls(rows: pd.DataFrame) -> Iterator[Finding]:
             for _, same in clash.groupby(what, sort=False)
         ]
         row = clash.iloc[0]
-        message = f"The ranks disagree on call {row['turn']} of this step in {_group(row)}: {'; '.join(sides[:4])}. {_ADVICE}"
+        message = (
+            f"The ranks disagree on call {row['turn']} of this step in {_group(row)}: "
+            f"{'; '.join(sides[:4])}. {_ADVICE}"
+        )
         yield Finding("collectives", "error", int(row["step"]), ranks_of(clash), message, "sync_timeline")
 
 
@@ -94,7 +100,10 @@ def _missing_calls(trace: TraceData, rows: pd.DataFrame) -> Iterator[Finding]:
         if deadlock or went_past:
             elsewhere = unmet[(unmet["rank"] == row["absent"]) & (unmet["step"] == row["step"])]
             instead = f", and waits in {_call(elsewhere.iloc[0])} instead" if deadlock else ""
-            message = f"Rank {row['rank']} made {_call(row)} in {_group(row)}. Rank {row['absent']} never did{instead}. {_ADVICE}"
+            message = (
+                f"Rank {row['rank']} made {_call(row)} in {_group(row)}. Rank {row['absent']} never "
+                f"did{instead}. {_ADVICE}"
+            )
             ranks = tuple(sorted({int(row["rank"]), int(row["absent"])}))
             yield Finding("collectives", "error", int(row["step"]), ranks, message, "sync_timeline")
             return

@@ -9,7 +9,7 @@ from zmoe_lab.tables.evidence import Evidence
 
 _DROPS_TO_NOTE, _DROPS_TO_WARN = 0.1, 0.4
 _STARVED = 0.05  # of an even share
-_ENOUGH = 50  # choices per expert, below which an idle one may be chance
+_ENOUGH = 32  # choices per expert, below which an idle one may be chance
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -30,16 +30,17 @@ def _collapse(rows: pd.DataFrame) -> Iterator[Finding]:
     if len(starved):
         layer = starved.groupby("layer").size().idxmax()
         message = (
-            f"The router of {layer} has collapsed: expert {name_some(map(str, starved[layer].index))} got under "
-            f"{_STARVED:.0%} of an even share, and expert {chosen[layer].idxmax()} got "
-            f"{chosen[layer].max() / chosen[layer].sum():.0%} of all choices. Add the balance loss to your loss, "
-            "or raise its weight."
+            f"The router of {layer} has collapsed: expert {name_some(map(str, starved[layer].index))} got "
+            f"under {_STARVED:.0%} of an even share, and expert {chosen[layer].idxmax()} got "
+            f"{chosen[layer].max() / chosen[layer].sum():.0%} of all choices. Add the balance loss to your "
+            "loss, or raise its weight."
         )
         yield Finding("expert_load", "warning", int(rows["step"].min()), ranks_of(rows), message, "routing")
 
 
 def _drops(rows: pd.DataFrame) -> Iterator[Finding]:
-    choices = (rows["tokens"] * rows["k"]).where(rows["expert"] == 0, 0).groupby(rows["layer"]).sum()
+    every = (rows["tokens"] * rows["k"]).where(rows["expert"] == 0, 0)  # for a gate that does not count
+    choices = rows["routed"].where(rows["routed"] >= 0, every).groupby(rows["layer"]).sum()
     dropped = (1 - rows.groupby("layer")["kept"].sum() / choices).fillna(0)
     if dropped.max() > _DROPS_TO_NOTE:
         message = (

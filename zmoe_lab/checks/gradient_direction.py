@@ -15,7 +15,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     rows = rows.sort_values("residual", ascending=False)
     message = (
         f"The reduced gradient of {count(len(rows), 'parameter')} ({name_some(rows['parameter'])}) is no "
-        f"multiple of what autograd produced: up to {100 * rows['residual'].max():.3g}% of it is something else. "
+        f"multiple of what autograd produced: up to {100 * rows['residual'].max():.3g}% of it is something "
+        "else. "
     )
     elements = evidence.reductions[evidence.reductions["step"] == step]
     elements = elements[elements["tensor"].isin(evidence.names.get_indexer(rows["parameter"]))]
@@ -23,8 +24,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     elements = elements[elements["error"] > elements["noise"]]
     if (weights := fit_sources(evidence, step, rows["parameter"], "rank")) is not None:
         message += (
-            f"The gradients of {name_ranks(weights.index)} arrive with weights {spell_weights(weights)}, where "
-            "all should be 1. Check the group and the operation of the collective that sums them."
+            f"The gradients of {name_ranks(weights.index)} arrive with weights {spell_weights(weights)}, "
+            "where all should be 1. Check the group and the operation of the collective that sums them."
         )
     else:
         for worst in elements.nlargest(1, "error").to_dict("records"):

@@ -22,14 +22,16 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         if early[bad.index].any():
             bad = bad[early[bad.index]]
             message = (
-                f"Before the step, the model's weights differ from the optimizer's masters {_gap(evidence, bad, 'before')} "
-                "The step overwrites the weights from the masters, so whatever was loaded or set is lost. Load "
-                "weights before `initialize`, or set them with `safe_set_full_fp32_param`."
+                "Before the step, the model's weights differ from the optimizer's masters "
+                f"{_gap(evidence, bad, 'before')} The step overwrites the weights from the masters, so "
+                "whatever was loaded or set is lost. Load weights before `initialize`, or set them with "
+                "`safe_set_full_fp32_param`."
             )
         else:
             message = (
-                f"After the step, the model's weights are not the optimizer's new masters {_gap(evidence, bad, 'after')} "
-                "Copy every master back, and wait for that copy before the next forward pass."
+                "After the step, the model's weights are not the optimizer's new masters "
+                f"{_gap(evidence, bad, 'after')} Copy every master back, and wait for that copy before the "
+                "next forward pass."
             )
         yield Finding("master_weights", "error", step, ranks_of(bad), message + again(rows[early | late]))
     elif rows["stale_before"].any():

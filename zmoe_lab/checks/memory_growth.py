@@ -26,8 +26,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if growing:
         rate, kind, row = max(growing, key=lambda one: one[0])
         message = (
-            f"On rank {row['rank']}, {row['place']} memory grows by {rate / 1024:,.0f} KiB a step, under `{kind}`. Something "
-            "keeps tensors from earlier steps, often a list of outputs or losses. Keep `.item()` or `.cpu()` instead."
+            f"On rank {row['rank']}, {row['place']} memory grows by {rate / 1024:,.0f} KiB a step, under "
+            f"`{kind}`. Something keeps tensors from earlier steps, often a list of outputs or losses. Keep "
+            "`.item()` or `.cpu()` instead."
         )
         ranks = tuple(sorted({int(first["rank"]) for _, _, first in growing}))
         yield Finding("memory_growth", "warning", int(row["step"]), ranks, message, "memory")

@@ -41,7 +41,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         claim = f", and the engine reported a norm of {norm:.4g}" if np.isfinite(norm) else ""
         message = (
             f"The reduced gradient is not finite on {name_ranks(bad['rank'])}{where}, yet the step was not "
-            f"skipped{claim}. Test for this in every precision, bf16 and fp32 included, and skip on all ranks."
+            f"skipped{claim}. Test for this in every precision, bf16 and fp32 included, and skip on all "
+            "ranks."
         )
         yield Finding("non_finite", "error", step, ranks_of(bad), message, "norm_averaging")
     elif not spoiled.empty:

@@ -43,14 +43,20 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     now = rows[rows["step"] == step]
     low, high, true = now["used"].min(), now["used"].max(), now["true"].iloc[0]
     if high - low > tolerance * true:
-        message = f"The ranks disagree on the gradient norm: from {low:.4g} to {high:.4g}, where the truth is {true:.4g}. "
+        message = (
+            f"The ranks disagree on the gradient norm: from {low:.4g} to {high:.4g}, where the truth is "
+            f"{true:.4g}. "
+        )
     else:
         verb = "reports" if now["reported"].notna().all() else "clips by"
         message = f"The engine {verb} a gradient norm of {high:.4g} where the truth is {true:.4g}. "
     limit = now["limit"].iloc[0]
     if limit > 0 and max(high, true) > limit and true > 0:
         used = now["used"].iloc[int(np.argmax((now["used"] - true).abs()))]
-        message += f"Clipping therefore leaves the gradient {max(true, limit) / max(used, limit):.3g} times what it should be. "
+        message += (
+            f"Clipping therefore leaves the gradient {max(true, limit) / max(used, limit):.3g} times what it "
+            "should be. "
+        )
     message += _suspect(trace, now, tolerance)
     message += "Add up squares so that each element counts once, over all ranks, and take the root last."
     yield Finding("norm", "error", step, ranks_of(bad), message + again(wrong), "norm_averaging")

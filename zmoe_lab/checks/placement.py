@@ -26,9 +26,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         row = bad.iloc[0]
         purpose = f" for the {row['label']}" if row["label"] else ""
         message = (
-            f"The {row['op']}{purpose} at {row['site']} was given a tensor on the host, and its group works on "
-            f"{trace.info.device} tensors only. Under offload, a value computed from gradients lies on the host: "
-            "move it to the device for the collective, and back afterwards."
+            f"The {row['op']}{purpose} at {row['site']} was given a tensor on the host, and its group works "
+            f"on {trace.info.device} tensors only. Under offload, a value computed from gradients lies on "
+            "the host: move it to the device for the collective, and back afterwards."
         )
         view = "norm_averaging" if row["phase"] == "step" else "sync_timeline"
         yield Finding("placement", "error", step, ranks_of(bad), message, view)

@@ -17,8 +17,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         step, bad = first_step(partial)
         message = (
             f"The pruner saw {bad['numel'].iloc[0]:,} of the {bad['numel_whole'].iloc[0]:,} elements of "
-            f"{bad['parameter'].iloc[0]}. At ZeRO stage 3 a parameter's shape, data and gradient are placeholders: "
-            "use `safe_get_full_fp32_param`, `safe_get_full_grad` and `safe_set_full_fp32_param`."
+            f"{bad['parameter'].iloc[0]}. At ZeRO stage 3 a parameter's shape, data and gradient are "
+            "placeholders: use `safe_get_full_fp32_param`, `safe_get_full_grad` and "
+            "`safe_set_full_fp32_param`."
         )
     elif len(split := rows[rows.groupby(["step", "parameter"])["zeros"].transform("nunique") > 1]):
         step, bad = first_step(split)
@@ -42,7 +43,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             return
         step, bad = first_step(absent)
         message = (
-            f"The pruner masked {bad['zeros'].sum():,} elements of {name_some(bad['parameter'])}, but a step later none "
-            f"of the {bad['size'].sum()} watched ones is zero. Apply the mask to the masters, after every update."
+            f"The pruner masked {bad['zeros'].sum():,} elements of {name_some(bad['parameter'])}, but a step "
+            f"later none of the {bad['size'].sum()} watched ones is zero. Apply the mask to the masters, "
+            "after every update."
         )
     yield Finding("pruning", "error", step, ranks_of(bad), message)

@@ -39,10 +39,14 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     same = rows[(rows["step"] == step) & rows["element"].isin(bad["element"])].groupby("element")[when]
     advice = {
         "before": "Start all ranks from the same weights, and make any edit on all of them.",
-        "after": "They agreed before it: check that all ranks apply the same update, and that the new weights reach all.",
+        "after": (
+            "They agreed before it: check that all ranks apply the same update, and that the new weights "
+            "reach all."
+        ),
     }
     message = (
-        f"{when.capitalize()} the step, the copies of {name_some(evidence.names[bad['tensor']])} differ between ranks "
-        f"by up to {(same.max() - same.min()).max():.3g} (see {name_ranks(bad['rank'])}). {advice[when]}"
+        f"{when.capitalize()} the step, the copies of {name_some(evidence.names[bad['tensor']])} differ "
+        f"between ranks by up to {(same.max() - same.min()).max():.3g} (see {name_ranks(bad['rank'])}). "
+        f"{advice[when]}"
     )
     yield Finding("replicas", "error", step, ranks_of(bad), message + again(wrong))

@@ -75,7 +75,10 @@ class Report:
             f'<div style="max-width:60em;line-height:1.45"><p><b>{escape(self._headline())}</b></p>'
             + "".join(f"<p>{_prose(note)}</p>" for note in self.notes)
             + "".join(map(_card, self.findings))
-            + f"<details><summary>All {len(self.checks)} checks</summary><table>{rows}</table></details></div>"
+            + (
+                f"<details><summary>All {len(self.checks)} "
+                f"checks</summary><table>{rows}</table></details></div>"
+            )
         )
 
 
@@ -106,6 +109,7 @@ def _card(finding: Finding) -> str:
         items = "".join(
             f"<li><b>{escape(_title(one))}</b>: {_prose(one.message)}</li>" for one in finding.consequences
         )
-        text += f"<details><summary>{count(len(finding.consequences), 'consequence')}</summary><ul>{items}</ul></details>"
+        summary = count(len(finding.consequences), "consequence")
+        text += f"<details><summary>{summary}</summary><ul>{items}</ul></details>"
     border = f"border-left:4px solid {_COLOURS[finding.severity]}"
     return f'<div style="{border};padding:4px 12px;margin:10px 0;overflow-wrap:anywhere">{text}</div>'

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from zmoe_lab.checks.finding import Finding, count, first_step, name_ranks, need, ranks_of
+from zmoe_lab.checks.finding import Finding, again, count, first_step, name_ranks, need, ranks_of
 from zmoe_lab.tables.evidence import Evidence
 
 
@@ -34,6 +34,18 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         )
         return
 
+    if len(needless := skipped[np.isfinite(skipped["true"])]):
+        step, first = first_step(needless)
+        message = (
+            "The step was skipped although its gradient is finite, with a norm of "
+            f"{first['true'].iloc[0]:.4g}. Check what the overflow test reads, and that the norm's sum of "
+            "squares does not itself overflow."
+        )
+        yield Finding(
+            "skipped_steps", "warning", step, ranks_of(first), message + again(needless), "norm_averaging"
+        )
+        return
+
     step, first = first_step(skipped)
     numbers, total = np.unique(skipped["step"]), rows["step"].nunique()
     message = f"{len(numbers):,} of {count(total, 'step')} had a non-finite gradient and changed nothing. "
@@ -43,5 +55,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         message += "The loss scale cannot mend that: look for a bad batch, or a loss that diverges."
         yield Finding("skipped_steps", "warning", step, ranks_of(first), message, "norm_averaging")
     else:
-        message += f"That is how the loss scale finds its level (now {rows['loss_scale'].iloc[-1]:g}), and is harmless if it stays rare."
+        message += (
+            f"That is how the loss scale finds its level (now {rows['loss_scale'].iloc[-1]:g}), and is "
+            "harmless if it stays rare."
+        )
         yield Finding("skipped_steps", "note", step, ranks_of(first), message, "norm_averaging")

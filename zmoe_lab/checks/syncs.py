@@ -39,12 +39,13 @@ def _describe(trace: TraceData, rows: pd.DataFrame) -> Finding:
     length_us = (trace.steps["end_us"] - trace.steps["start_us"]).mean()
     share = cost_us / length_us if length_us > 0 else float("nan")
     code = f" (`{row['code']}`)" if row["code"] else ""
-    message = (
-        f"{row['site']}{code} makes the host wait for the device {count(round(len(rows) / steps), 'time')} a step"
-        f"{f', in {row.phase}' if row['phase'] else ''}: {cost_us / 1000:.3g} ms"
-        f"{' of modelled time' if trace.info.clock == 'modelled' else ''}"
-        f"{f', {share:.0%} of the step' if 0.005 < share <= 1 else ''}. Meanwhile it enqueues nothing, so the device runs dry afterwards. "
+    when = (
+        count(round(len(rows) / steps), "time") + " a step" + (f", in {row['phase']}" if row["phase"] else "")
     )
+    cost = f"{cost_us / 1000:.3g} ms" + (" of modelled time" if trace.info.clock == "modelled" else "")
+    cost += f", {share:.0%} of the step" if 0.005 < share <= 1 else ""
+    message = f"{row['site']}{code} makes the host wait for the device {when}: {cost}. "
+    message += "Meanwhile it enqueues nothing, so the device runs dry afterwards. "
     ours = row["by_engine"] and trace.info.source == "zmoe_lab"
     if ours:
         message += "This wait is the engine's own, and the price of a setting such as `drop_tokens=False`."

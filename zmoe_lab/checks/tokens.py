@@ -19,14 +19,16 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         room=np.where(rows["capacity"] < 0, rows["routed"], rows[["routed", "capacity"]].min(axis=1))
     )
     chosen = rows.groupby("call")["routed"].transform("sum")
-    wrong = rows[(rows["kept"] != rows["room"]) | (chosen != rows["tokens"] * rows["k"])]
+    # Padding tokens make no choice at all, so there may be fewer, but never a part of one token's k.
+    rows["miscounted"] = (chosen > rows["tokens"] * rows["k"]) | (chosen % rows["k"].clip(lower=1) != 0)
+    wrong = rows[(rows["kept"] != rows["room"]) | rows["miscounted"]]
     if wrong.empty:
         return
     step, bad = first_step(wrong)
     call = rows[rows["call"] == bad["call"].iloc[0]]
     row = call.loc[(call["kept"] - call["room"]).abs().idxmax()]
     message = f"The gate of {name_some(bad['layer'])} miscounts its tokens. On rank {row['rank']}, "
-    if call["routed"].sum() != row["tokens"] * row["k"]:
+    if row["miscounted"]:
         message += (
             f"{row['tokens']:,} tokens with k = {row['k']} made {call['routed'].sum():,} choices instead of "
             f"{row['tokens'] * row['k']:,}. Give each token exactly k different experts."
@@ -35,7 +37,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         capacity = "no limit" if row["capacity"] < 0 else f"a capacity of {row['capacity']:,}"
         message += (
             f"it kept {call['kept'].sum():,} choices where there was room for {call['room'].sum():,}: expert "
-            f"{row['expert']} was chosen {row['routed']:,} times, has {capacity} and kept {row['kept']:,}. Keep "
-            "min(routed, capacity): when tokens compete for slots, those that did not choose the expert must rank last."
+            f"{row['expert']} was chosen {row['routed']:,} times, has {capacity} and kept {row['kept']:,}. "
+            "Keep min(routed, capacity): when tokens compete for slots, those that did not choose the "
+            "expert must rank last."
         )
     yield Finding("tokens", "error", step, ranks_of(bad), message + again(wrong), "routing")

@@ -44,8 +44,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     stage = next(name for name in stages if stages.loc[bad.index, name].any())
     bad, watched = bad[stages.loc[bad.index, stage]], int((rows["step"] == step).sum())
     message = (
-        f"The {stage} does not follow {'AdamW' if bad['rule'].iloc[0] == 'adamw' else 'Adam'} at {len(bad):,} of "
-        f"{watched:,} watched elements, in {name_some(evidence.names[bad['tensor']])}. "
+        f"The {stage} does not follow {'AdamW' if bad['rule'].iloc[0] == 'adamw' else 'Adam'} at "
+        f"{len(bad):,} of {watched:,} watched elements, in {name_some(evidence.names[bad['tensor']])}. "
     )
     message += _example(evidence, bad, stage) + _suspect(evidence, bad, stage, watched)
     yield Finding("update", "error", step, ranks_of(bad), message + again(wrong))
@@ -120,15 +120,21 @@ def _suspect(evidence: Evidence, bad: pd.DataFrame, stage: str, watched: int) ->
             "after its last whole vector, the same formula as its main loop."
         )
     if stage == "first moment":
-        return "Other elements were scaled differently. Clip all parameter groups by one factor, and check beta1."
+        return (
+            "Other elements were scaled differently. Clip all parameter groups by one factor, and check "
+            "beta1."
+        )
     if stage == "second moment":
-        return "The two moments did not see the same gradient. Check both betas, and that the gradient is squared."
+        return (
+            "The two moments did not see the same gradient. Check both betas, and that the gradient is "
+            "squared."
+        )
     updates = int(bad["count"].iloc[0])
     for shift in (1, -1, 2):
         if updates + shift > 0 and not _weight_is_off(bad.assign(count=bad["count"] + shift)).any():
             return (
-                f"The bias correction is that of step {updates + shift}, but this is update {updates}. Count only "
-                "real updates: a dummy step that creates the optimizer's state must not count."
+                f"The bias correction is that of step {updates + shift}, but this is update {updates}. Count "
+                "only real updates: a dummy step that creates the optimizer's state must not count."
             )
     variants = {
         "The bias correction is missing. Divide each moment by 1 - beta ** step.": bad.assign(
@@ -142,4 +148,7 @@ def _suspect(evidence: Evidence, bad: pd.DataFrame, stage: str, watched: int) ->
     for text, variant in variants.items():
         if not _weight_is_off(variant).any():
             return text
-    return "Compare the optimizer with torch.optim.AdamW: its learning rate, its decay mode and where eps is added."
+    return (
+        "Compare the optimizer with torch.optim.AdamW: its learning rate, its decay mode and where eps is "
+        "added."
+    )

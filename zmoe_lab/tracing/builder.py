@@ -68,8 +68,8 @@ def merge(logs: list[RankLog]) -> Trace:
         if steps["thinned"].any():
             info.notes.append(
                 "To stay within its memory budget, the trace dropped the detail of some steps, which "
-                "`steps.thinned` marks. `steps` and `norms` cover every step, and so do the checks of the norm, "
-                "clipping and skipping. Raise `max_bytes` in `trace` to keep more."
+                "`steps.thinned` marks. `steps` and `norms` cover every step, and so do the checks of the "
+                "norm, clipping and skipping. Raise `max_bytes` in `trace` to keep more."
             )
     trace = Trace(info, tables)
     derive(trace)

@@ -33,10 +33,7 @@ class NativeSource(Source):
 
     def _on_event(self, event: events.Event) -> None:
         recorder, engine = self._recorder, self._engine
-        if isinstance(event, events.PhaseStarted):
-            steps = engine.settings.accumulation_steps if getattr(event, "averaged", True) else 1
-            recorder.weight = 1 / (engine.world_size * steps)
-        elif isinstance(event, events.NormComputed):
+        if isinstance(event, events.NormComputed):
             claims = recorder.claims
             claims.norm, claims.limit, claims.loss_scale = event.norm, event.limit, event.loss_scale
             recorder.reduced(
@@ -58,7 +55,7 @@ class NativeSource(Source):
 
 def _piece(shard: Shard) -> Piece:
     return Piece(
-        shard.name, shard.param, shard.kind, tuple(shard.shape), shard.numel, shard.dtype, tuple(shard.holders),
+        shard.name, shard.param, shard.kind, tuple(shard.shape), shard.numel, shard.dtype, shard.holders,
         working=lambda: shard.piece if shard.transient else shard.param,
         working_is_shard=shard.transient,
         cuts=tuple(shard.chunk * holder for holder in range(1, shard.pieces)),

@@ -18,6 +18,7 @@ from zmoe_lab.tracing import outbox
 from zmoe_lab.tracing.autograd_probe import AutogradProbe
 from zmoe_lab.tracing.builder import RankLog
 from zmoe_lab.tracing.chunk import MAX_ROWS, Chunk, Rows
+from zmoe_lab.tracing.gpu_times import PROFILED_STEPS, GpuTimes
 from zmoe_lab.tracing.optimizer_probe import OptimizerProbe
 from zmoe_lab.tracing.sampling import Piece, Watchlist
 from zmoe_lab.tracing.source import Source, dtype_name
@@ -44,6 +45,10 @@ class Recorder:
         if self.info.device == "cpu":
             why = 'The CPU has no device to wait for or copy to. Run on device="lab" to see this.'
             self.info.lacks |= {"syncs": why, "transfers": why}
+        elif self.info.device == "cuda":
+            self.info.notes.append(
+                f"Waits, copies and kernels are profiled in the first {PROFILED_STEPS} steps only."
+            )
         self.log = RankLog()
         self.running = True
         self._sent_info: RunInfo | None = None
@@ -54,8 +59,8 @@ class Recorder:
         self.timeline = Timeline(source.accelerator, source.memory, source.memory_is_cheap)
         self.autograd = AutogradProbe(watchlist, source.accelerator)
         self.optimizer = OptimizerProbe(watchlist, source.fresh)
+        self._gpu_times = GpuTimes(enabled=self.info.device == "cuda")
         self.step = source.step
-        self.weight = 1 / (self.info.world_size * (self.info.accumulation_steps or 1))
         self._whole_window = not source.mid_window
         self._begin_step()
         try:
@@ -106,9 +111,10 @@ class Recorder:
         elif self.timeline.phase == "step":
             self._close_step(finished=False)
         if np.isnan(self._start_us):
+            self._gpu_times.start(self.timeline.now)
             self._start_us = self.timeline.now()
         if event.phase == "backward":
-            self.autograd.begin(event.micro, event.loss, self.weight)
+            self.autograd.begin(event.micro, event.loss, self.weight(event.averaged))
             # A 16-bit loss rounds the seed, and so every gradient.
             if event.loss is not None and dtype_name(event.loss.dtype) not in self.info.gradient_dtypes.split(
                 ","
@@ -120,10 +126,15 @@ class Recorder:
             with self.reading() as probe:
                 probe.read_working("before")
 
+    def weight(self, averaged: bool) -> float:
+        """One micro-batch's share of the objective."""
+        ranks = self.info.world_size if self.source.averages_ranks else 1
+        return 1 / ((ranks or 1) * ((self.info.accumulation_steps or 1) if averaged else 1))
+
     @contextmanager
     def reading(self) -> Iterator[OptimizerProbe]:
         """For the source to say when, and from where, the optimizer's side can be read."""
-        with self.source.accelerator.unobserved():
+        with self.source.accelerator.unobserved(), self._gpu_times.own_reads():
             yield self.optimizer
 
     def reduced(self, gradients: Iterable[tuple[Piece, Tensor | None]], unscale: float) -> None:
@@ -135,6 +146,11 @@ class Recorder:
     def _close_step(self, finished: bool, ending: dict[str, object] | None = None) -> None:
         if not self.running:
             return
+        end_us = self.timeline.now()
+        if (
+            threading.current_thread() is self._thread
+        ):  # stopping a profiler waits for the GPU, which may be stuck
+            self._gpu_times.stop(self.timeline.rows)
         with self.reading(), np.errstate(all="ignore"):
             rows = self.timeline.take_rows()
             loss = self.autograd.finish(rows if self._whole_window else None)
@@ -146,7 +162,7 @@ class Recorder:
                 )
                 rows.add("norms", reported=claims.norm, limit=claims.limit, **measured)
                 rows.add(
-                    "steps", start_us=self._start_us, end_us=self.timeline.now(), loss=loss, lr=lr,
+                    "steps", start_us=self._start_us, end_us=end_us, loss=loss, lr=lr,
                     loss_scale=claims.loss_scale, skipped=claims.skipped, unfinished=not finished,
                 )  # fmt: skip
         if ending:

@@ -23,6 +23,7 @@ class Source(ABC):
     step: int  # windows that the engine had finished when the recording began
     fresh: bool  # none of them was an update
     mid_window: bool  # some of this window's gradient came before the recording
+    averages_ranks = True  # or else the user asked for their sum
     memory_is_cheap = True  # so it is read at every flush and gather, and not only between phases
 
     def __init__(self) -> None:

@@ -160,7 +160,8 @@ class Timeline:
     def _transferred(self, event: events.Transferred) -> None:
         self._add(
             "transfers", direction=event.direction, bytes=event.nbytes, blocking=event.blocking,
-            stream=event.stream, issue_us=event.issue_us - self._origin_us, site=event.site, **self._span(event),
+            stream=event.stream, issue_us=event.issue_us - self._origin_us, site=event.site,
+            **self._span(event),
         )  # fmt: skip
 
     def _worked(self, event: events.Worked) -> None:

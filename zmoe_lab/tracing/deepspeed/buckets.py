@@ -36,7 +36,7 @@ class BucketWatcher:
             patches.lack("buckets", "the methods that fill and flush buckets have other names")
             patches.lack("fills", "the methods that fill and flush buckets have other names")
 
-    def begin_backward(self) -> None:
+    def restart_numbers(self) -> None:
         self._number = 0
 
     def _around_fill(self, fill: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from zmoe_lab.events import Routed
 from zmoe_lab.tracing.deepspeed.layout import group_ranks, moe_layers
@@ -36,8 +35,6 @@ def _on_gate(recorder: Recorder, name: str, layer: Any, gate: Any, inputs: Any, 
                 (choices[:, None] == torch.arange(experts, device=choices.device)).sum(0),
             )
         routed = routed.to(kept.device, torch.int64, non_blocking=True)
-        if len(inputs) > 1 and isinstance(inputs[1], Tensor) and gate.k == 1:
-            count = int(inputs[1].count_nonzero())  # the others are padding
         if gate.k == 2:  # old releases count first choices only
             routed = torch.where(routed.sum() == count, -1, routed)
     servers = tuple(rank for rank in group_ranks(layer.ep_group) for _ in range(layer.num_local_experts))

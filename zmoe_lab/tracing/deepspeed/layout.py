@@ -39,8 +39,10 @@ def whole_parameters(engine: Any) -> list[Piece]:
             kind, holders = "expert", group_ranks(engine.expert_data_parallel_group[param.group_name])
             if (local := _EXPERT.search(name)) and id(param) in first_expert:
                 name = _EXPERT.sub(str(int(local[0]) + first_expert[id(param)]), name, count=1)
-            elif holders != everyone:
-                name += f"@rank{holders[0]}"
+        if len(holders) < dist.get_world_size() and (
+            id(param) not in first_expert or len(everyone) < dist.get_world_size()
+        ):
+            name += f"@rank{holders[0]}"  # other ranks use this name for other values
         shape = tuple(getattr(param, "ds_shape", param.shape))
         sharded = hasattr(param, "ds_tensor")
         pieces.append(

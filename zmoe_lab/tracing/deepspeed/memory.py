@@ -8,7 +8,14 @@ from torch import Tensor
 
 from zmoe_lab.tracing.sampling import Piece
 
-_GRADIENTS = ("averaged_gradients", "all_grad_tensors", "grad_partitions_flat_buffer", "accumulated_grads_in_cpu", "fp32_groups_gradients_flat", "grads_in_partition")  # fmt: skip
+_GRADIENTS = (
+    "averaged_gradients",
+    "all_grad_tensors",
+    "grad_partitions_flat_buffer",
+    "accumulated_grads_in_cpu",
+    "fp32_groups_gradients_flat",
+    "grads_in_partition",
+)
 _BUFFERS = ("ipg_buffer", "_DeepSpeedZeroOptimizer_Stage3__ipg_bucket_flat_buffer")
 
 

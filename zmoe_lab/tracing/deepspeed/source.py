@@ -1,6 +1,7 @@
 """Follow a DeepSpeed engine through forward, backward and step."""
 
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -36,11 +37,12 @@ class DeepSpeedSource(Source):
         self._optimizers: list[torch.optim.Optimizer] = []
         self._patches.guarded("updates", self._find_masters)()
         self._memory = MemoryCounter(engine, self.pieces, self._optimizers)
+        self.averages_ranks = getattr(engine, "gradient_average", True)
         self.step = engine.global_steps
         self.fresh = engine.global_steps == engine.skipped_steps
         self._micro = engine.micro_steps % engine.gradient_accumulation_steps()
         self.mid_window = self._micro > 0 or any(piece.param.grad is not None for piece in self.pieces)
-        self._had_backward = False
+        self._had_backward = self._updated = False
         self._versions: dict[str, int] = {}  # of each `.grad` after backward, to notice the user's edits
         self._read: set[int] = set()  # the masters whose reduced gradient has been read in this step
 
@@ -48,6 +50,10 @@ class DeepSpeedSource(Source):
         engine = self._engine
         if len(layout.group_ranks(engine.data_parallel_group)) != dist.get_world_size():
             raise LookupError("the model is also split by tensor or sequence parallelism")
+        inner = getattr(engine.optimizer, "optimizer", engine.optimizer)
+        switches = (getattr(engine, "zenflow", False), getattr(engine, "zero_quantized_gradients", bool)())
+        if any(switches) or re.search("Onebit|ZeroOne|Muon", type(inner).__name__):
+            raise LookupError("this setting changes or compresses gradients on purpose")
         self.pieces = layout.place_masters(engine, self.pieces)
         self._optimizers += layout.inner_optimizers(engine)
         self.info.optimizer = type(self._optimizers[0]).__name__
@@ -87,31 +93,28 @@ class DeepSpeedSource(Source):
         self._recorder.on_event(GradientEdited(self._by_param[id(param)].name))
 
     @contextmanager
-    def _phase(self, phase: Phase, loss: Tensor | None = None) -> Iterator[None]:
+    def _phase(self, phase: Phase, loss: Tensor | None = None, averaged: bool = True) -> Iterator[None]:
         """No end is sent after an error, so that the trace says where it happened."""
-        self._recorder.on_event(PhaseStarted(phase, self._recorder.step, self._micro, loss))
+        self._recorder.on_event(PhaseStarted(phase, self._recorder.step, self._micro, loss, averaged))
         yield
         self._recorder.on_event(PhaseEnded(phase, self._recorder.step, self._micro))
 
     def _around_forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._buckets.begin_backward()
+        if self._had_backward and torch.is_grad_enabled():  # Accelerate calls `step` once per window only
+            self._micro, self._had_backward = self._micro + 1, False
+        self._buckets.restart_numbers()
         with self._phase("forward"):
             return forward(*args, **kwargs)
 
     def _around_backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         divides = getattr(self._engine, "scale_wrt_gas", None)
-        self._set_weight(kwargs.get("scale_wrt_gas", True) if divides is None else divides)
+        # A caller such as Accelerate divides by the accumulation steps itself, and says so.
+        averaged = kwargs.get("scale_wrt_gas", True) if divides is None else divides
         self._had_backward = True
-        with self._phase("backward", loss):
+        with self._phase("backward", loss, averaged):
             result = backward(loss, *args, **kwargs)
         self._versions = self._gradient_versions()
         return result
-
-    def _set_weight(self, divides: bool) -> None:
-        """A caller such as Accelerate divides by the accumulation steps itself, and says so."""
-        engine = self._engine
-        ranks = dist.get_world_size() if getattr(engine, "gradient_average", True) else 1
-        self._recorder.weight = 1 / (ranks * (engine.gradient_accumulation_steps() if divides else 1))
 
     def _gradient_versions(self) -> dict[str, int]:
         grads = ((piece.name, piece.param.grad) for piece in self.pieces)
@@ -120,9 +123,8 @@ class DeepSpeedSource(Source):
     def _around_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         engine, recorder = self._engine, self._recorder
         if not self._had_backward:  # `loss.backward()`, which newer releases allow
-            self._set_weight(True)
             seed = self._loss_scale() / engine.gradient_accumulation_steps()
-            recorder.autograd.adopt(self._micro, seed, recorder.weight)
+            recorder.autograd.adopt(self._micro, seed, recorder.weight(averaged=True))
         elif not engine.zero_optimization_stage():
             for name, version in self._gradient_versions().items():
                 if version != self._versions.get(name):
@@ -133,14 +135,14 @@ class DeepSpeedSource(Source):
             self._micro += 1
             return step(*args, **kwargs)
         with self._phase("step"):
-            skipped, self._read = engine.skipped_steps, set()
+            skipped, self._read, self._updated = engine.skipped_steps, set(), False
             recorder.claims.limit, recorder.claims.loss_scale = engine.gradient_clipping(), self._loss_scale()
             if managed:  # or else gradients are reduced inside `step`
                 self._patches.guarded("unclipped gradients", self._read_unsharded)()
             result = step(*args, **kwargs)
-            recorder.claims.skipped = engine.skipped_steps > skipped or not (
-                self._read or not self._optimizers
-            )
+            # A GradScaler skips without the engine's knowing.
+            left_out = not self._updated and "updates" not in self.info.lacks
+            recorder.claims.skipped = engine.skipped_steps > skipped or left_out
             with recorder.reading() as probe:
                 probe.read_working("after")
                 if not recorder.claims.skipped:
@@ -191,6 +193,7 @@ class DeepSpeedSource(Source):
         self._read |= fresh.keys()
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._updated = True
         if not self._read or "unclipped gradients" in self.info.lacks:
             self._read_clipped(optimizer)
         with self._recorder.reading() as probe:
