@@ -10,13 +10,15 @@ from hypothesis import strategies as st
 from zmoe_lab.engine.config import ConfigError, read_config, text
 
 PLAIN = '{\n  "train_batch_size": 6,\n  "zero_optimization": {"stage": 2, "reduce_bucket_size": 5e8}\n}\n'
-MESSY = """// café, "quoted", {
+MESSY = """```json
+// café, "quoted", {
 {
   # a comment with a " in it
   "train_batch_size": 6, /* over
   lines */ "_comment": "http://a/b # ,}", "_comment": "again",
   "zero_optimization": {"stage": 2, "reduce_bucket_size": 5e8, /* gone */ },
-}"""
+}
+```"""
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])

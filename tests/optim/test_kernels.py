@@ -1,6 +1,8 @@
 """Every kernel against float64 Adam, and against torch's own conversions."""
 
+import ctypes
 import math
+import sys
 import threading
 import time
 
@@ -162,6 +164,14 @@ def test_the_norm_is_finite_exactly_when_every_element_is(kernel, dtype):
 @every_kernel
 def test_the_norm_of_nothing_is_zero(kernel):
     assert squared_norm([], kernel) == squared_norm([torch.empty(0)], kernel) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux builds of torch use GNU OpenMP")
+def test_the_openmp_that_c_looks_up_is_torchs_own():
+    found = ctypes.CDLL(None)  # the same global lookup as in csrc/threads.c
+    torch.set_num_threads(3)
+    assert found.GOMP_parallel
+    assert found.omp_get_max_threads() == 3
 
 
 def test_python_threads_run_during_a_call():

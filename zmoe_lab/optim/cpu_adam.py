@@ -76,7 +76,7 @@ class CPUAdam(torch.optim.Optimizer):
                 entry["step"] = _step_counter(float(entry["step"]))
 
     @torch.no_grad()
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,

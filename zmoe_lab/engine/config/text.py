@@ -13,9 +13,9 @@ MAX_KEYS = 2000
 MAX_DEPTH = 32
 
 # Each pattern matches strings first, so that a "//" or a bracket inside one is left alone. None of them
-# backtracks, so the time stays linear whatever the file holds.
+# backtracks, so the time stays linear whatever the file holds. A Markdown fence counts as a comment.
 _STRING = r'"(?:\\.|[^"\\\n])*+"?'
-_COMMENTS = re.compile(rf"{_STRING}|(?P<blank>(?://|#)[^\n]*|/\*.*?\*/)|/\*.*", re.DOTALL)
+_COMMENTS = re.compile(rf"{_STRING}|(?P<blank>(?://|#|```)[^\n]*|/\*.*?\*/)|/\*.*", re.DOTALL)
 _TRAILING_COMMAS = re.compile(rf"{_STRING}|[\[{{]\s*+,|(?P<blank>,(?=\s*+[}}\]]))")
 _KEYS_AND_BRACKETS = re.compile(rf"(?P<key>{_STRING})(?=\s*+:)|{_STRING}|[\[\]{{}}]")
 
