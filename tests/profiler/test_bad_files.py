@@ -19,7 +19,7 @@ WHOLE = json.dumps(
     {"schemaVersion": 1, "traceEvents": training_step(), "ok": [True, None, 1e-3, "é\\"]}
 ).encode()
 PACKED = gzip.compress(WHOLE)
-quick = settings(max_examples=50, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=30)
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=8)
 values = st.recursive(

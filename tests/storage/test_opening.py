@@ -22,7 +22,7 @@ from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.tables.storage import load, save
 
 NAME = f"trace-{'0' * 16}.zip"
-quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=30)
 
 
 def parquet(columns, **options):

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.profiler import real
@@ -72,7 +72,6 @@ def test_gzipped_or_not_it_is_the_same_valid_json(tmp_path, trace):
     )
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 10)), max_size=12))
 def test_every_slice_is_kept_and_none_straddles_another(spans):
     syncs = pd.DataFrame(spans, columns=["start_us", "duration_us"]).assign(rank=0)

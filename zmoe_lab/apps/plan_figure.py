@@ -26,7 +26,8 @@ class Words(NamedTuple):
 
 def size(nbytes: float) -> str:
     """To one decimal, as the ZeRO paper gives them."""
-    scale, unit = style.byte_unit(nbytes)
+    beyond = ((scale, unit) for scale, unit in ((1e18, "EB"), (1e15, "PB")) if nbytes >= scale)
+    scale, unit = next(beyond, style.byte_unit(nbytes))
     return f"{nbytes / scale:,.1f}".removesuffix(".0") + f" {unit}"
 
 
