@@ -57,7 +57,7 @@ class Profile:
 PROFILES = {
     profile.name: profile
     for profile in (
-        Profile("teaching", 50, 200, 20, 0.3, 0.5, 4, launch_us=25, kernel_us=6, hop_us=20, copy_us=15),
+        Profile("teaching", 50, 200, 20, 0.3, 0.5, 4, launch_us=40, kernel_us=6, hop_us=20, copy_us=15),
         Profile("t4", 8_100, 65_000, 320, 16, 16, 25, hop_us=8),
         Profile("a100", 19_500, 312_000, 2_039, 300, 32, 50),
         Profile("a100-ethernet", 19_500, 312_000, 2_039, 3.125, 32, 50, hop_us=30),

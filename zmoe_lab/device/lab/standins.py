@@ -51,7 +51,7 @@ class _AnyGenerator(type):
         return isinstance(value, torch._C.Generator)
 
 
-class Generator(metaclass=_AnyGenerator):
+class Generator(torch._C.Generator, metaclass=_AnyGenerator):
     """`torch.Generator`, which gives a host generator for `lab`. The device's operators accept those."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
