@@ -13,8 +13,9 @@ from zmoe_lab.device import Accelerator
 from zmoe_lab.optim import CPUAdam
 from zmoe_lab.zero.shard import Shard, place
 
-# Adam reads the weight, the gradient and two moments, and writes all but the gradient.
-_BYTES_STREAMED_PER_ELEMENT = 7 * 4
+# For the modelled clock: how often Adam reads or writes an fp32 array. A fused kernel reads the weight,
+# the gradient and two moments and writes three of them; torch's default sweeps once per operation.
+_FUSED_SWEEPS, _UNFUSED_SWEEPS = 7, 22
 
 
 class Updater:
@@ -71,7 +72,8 @@ class Updater:
             self._step(grads, grad_scale)
             return
         self._accelerator.check_host_access([*grads, *grads.values(), *self.outputs.values()], write=True)
-        nbytes = _BYTES_STREAMED_PER_ELEMENT * sum(map(len, grads))
+        fused = isinstance(self.optimizer, CPUAdam) or self.optimizer.defaults.get("fused")
+        nbytes = (_FUSED_SWEEPS if fused else _UNFUSED_SWEEPS) * sum(master.nbytes for master in grads)
         with self._accelerator.host_work(type(self.optimizer).__name__, nbytes):
             self._step(grads, grad_scale)
 

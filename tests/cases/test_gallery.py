@@ -1,0 +1,60 @@
+"""Every planted bug is named by the right check, promptly, from the saved trace alone."""
+
+import pytest
+
+import zmoe_lab as zl
+from zmoe_lab.cases.catalog import CASES
+
+BUGS = [name for name, case in CASES.items() if case.check]
+ONLY_SLOW = {"5578", "7418"}
+
+
+def reloaded(trace, folder):
+    trace.save(folder)
+    return zl.diagnose(zl.load_trace(folder))
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_the_leading_finding_names_the_bug(name, tmp_path):
+    result = zl.cases.run(name)
+    case, report = result.case, reloaded(result.broken, tmp_path / "broken")
+    leading = report.findings[0]
+    assert leading.check == case.check, report
+    assert case.first_step <= leading.step <= case.first_step + 1
+    assert leading.severity == ("warning" if name in ONLY_SLOW else "error")
+    assert len(report.errors) <= 1, report
+    assert bool(result.error) == (case.ending != "finishes")
+
+    healthy = reloaded(result.fixed, tmp_path / "fixed")
+    assert not healthy.errors, healthy
+    assert healthy.checks[case.check].status == "passed"
+    assert case.url in result._repr_html_()
+
+    if name in ONLY_SLOW:
+        assert result.broken.steps.loss.tolist() == pytest.approx(result.fixed.steps.loss.tolist(), rel=1e-6)
+        assert result.broken.steps.end_us.max() > result.fixed.steps.end_us.max()
+    if name == "5220":
+        assert "No backend type associated with device type cpu" in result.error
+
+
+def test_only_the_kind_of_decay_changes_what_the_optimizers_do():
+    result = zl.cases.run("#484")
+    assert not zl.diagnose(result.broken).errors + zl.diagnose(result.fixed).errors
+    table = result.comparison
+    losses = table.groupby("adam_w_mode")["last loss"]
+    assert (losses.max() - losses.min()).max() < 1e-4 < abs(losses.mean().diff().iloc[-1])
+    offloaded = table[table.offload & table.adam_w_mode].set_index("optimizer")["step, modelled ms"]
+    assert offloaded["CPUAdam"] < offloaded["AdamW"]
+
+
+def test_the_gallery_and_an_unknown_name():
+    assert len(zl.cases.gallery()) == 22
+    with pytest.raises(ValueError, match=r"no case 1.*4957"):
+        zl.cases.run(1)
+
+
+def test_a_mystery_hides_its_answer():
+    mystery = zl.cases.mystery(3)
+    assert mystery.case.name in mystery.suspects
+    assert mystery.case.name not in repr(mystery) + repr(mystery.trace.info)
+    assert zl.diagnose(mystery.trace).findings[0].check == mystery.case.check

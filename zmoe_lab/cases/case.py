@@ -1,0 +1,103 @@
+"""What a case is: a small training run, and a fault to plant in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from zmoe_lab.engine import Engine, Parts, initialize
+from zmoe_lab.models import GPT, GPTConfig, Text
+from zmoe_lab.tracing import trace
+
+Change = Callable[[Engine], object]
+
+
+def nothing(engine: Engine) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Setup:
+    ranks: int = 4
+    experts: int = 4
+    ep_size: int = 2
+    k: int = 2
+    drop_tokens: bool = True
+    stage: int = 2
+    offload: bool = False
+    accumulation: int = 1
+    precision: str = "fp32"
+    steps: int = 3
+    optimizer: dict[str, Any] = field(default_factory=dict)  # more of Adam's params
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "train_micro_batch_size_per_gpu": 4,
+            "gradient_accumulation_steps": self.accumulation,
+            "gradient_clipping": 0.2,  # below the norm, so that a wrong norm has consequences
+            "optimizer": {"type": "Adam", "params": {"lr": 0.01, **self.optimizer}},
+            "bf16": {"enabled": self.precision == "bf16"},
+            "fp16": {"enabled": self.precision == "fp16", "initial_scale_power": 10},
+            "zero_optimization": {
+                "stage": self.stage,
+                "overlap_comm": True,
+                "reduce_bucket_size": 12_000,
+                "offload_optimizer": {"device": "cpu" if self.offload else "none"},
+                "stage3_param_persistence_threshold": 200,
+                "stage3_prefetch_bucket_size": 0,
+                "stage3_max_reuse_distance": 0,
+            },
+        }
+
+
+DENSE = Setup(ranks=2, experts=0)
+
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    name: str
+    title: str
+    story: str
+    url: str
+    check: str  # the check of `diagnose` that should lead; "" where nothing is wrong, only slower
+    setup: Setup = Setup()
+    first_step: int = 0  # where the fault first has an effect
+    ending: str = "finishes"  # or "raises", or "hangs"
+    provoke: Change = nothing  # the circumstance that exposes the fault; both twins get it
+    parts: Callable[[], Parts] = Parts  # the broken twin's
+    plant: Change = nothing  # the broken twin only
+    mend: Change = nothing  # the fixed twin only
+    broken_setup: Setup | None = None  # where the fault is a setting
+
+    def __repr__(self) -> str:
+        return f"Case({self.name!r}: {self.title})"
+
+
+def deepspeed(number: int) -> str:
+    return f"https://github.com/deepspeedai/DeepSpeed/issues/{number}"  # GitHub forwards pull requests
+
+
+def train(case: Case, broken: bool) -> float:
+    """One twin's run, on one rank. Returns the last loss."""
+    setup = case.broken_setup if broken and case.broken_setup else case.setup
+    text = Text()
+    torch.manual_seed(0)
+    routing = {name: getattr(setup, name) for name in ("experts", "ep_size", "k", "drop_tokens")}
+    model = GPT(GPTConfig(text.vocab_size, context=32, width=36, **routing))
+    engine = initialize(model=model, config=setup.config(), parts=case.parts() if broken else None)[0]
+    case.provoke(engine)
+    (case.plant if broken else case.mend)(engine)
+
+    with trace(engine):
+        for batch in text.batches(setup.steps * setup.accumulation, size=4, context=32):
+            loss = engine(batch.to(engine.device, non_blocking=True))
+            engine.backward(loss)
+            engine.step()
+    return loss.item()
+
+
+def replace_method(owner: object, name: str, replacement: Callable[..., object]) -> None:
+    """Swap one method of one object. The class, and so every other engine, stays healthy."""
+    getattr(owner, name)  # a renamed method must fail here, not quietly plant nothing
+    setattr(owner, name, replacement)

@@ -1,0 +1,168 @@
+"""Faults between autograd and the reduced gradient."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from zmoe_lab.cases.case import DENSE, Case, deepspeed, replace_method
+from zmoe_lab.comm.collectives import Pending, reduce_scatter
+from zmoe_lab.engine import Engine, Parts
+from zmoe_lab.zero.buckets import Bucket, Load, bucket_rule, plan_buckets
+from zmoe_lab.zero.reducer import InFlight
+from zmoe_lab.zero.survey import Survey
+
+
+def divide_experts_twice(world_size: int, ep_size: int, accumulation_steps: int, is_expert: bool) -> float:
+    once = world_size * accumulation_steps
+    return once * (world_size // ep_size) if is_expert else once
+
+
+def divide_by_the_holders(world_size: int, ep_size: int, accumulation_steps: int, is_expert: bool) -> float:
+    return world_size // ep_size * accumulation_steps
+
+
+def lose_the_middle_micro_batches(engine: Engine) -> None:
+    receive = engine.zero.reducer.sums.receive
+
+    def receive_first_and_last(bucket: Bucket, row: Tensor) -> None:
+        if engine.micro == 0 or engine.is_gradient_accumulation_boundary():
+            receive(bucket, row)
+
+    replace_method(engine.zero.reducer.sums, "receive", receive_first_and_last)
+
+
+def never_clear(engine: Engine) -> None:
+    replace_method(engine.zero.reducer, "clear", lambda: None)
+
+
+def never_reset_the_counter() -> Parts:
+    counter = 0
+
+    def rule(filled: int, incoming: int, capacity: int) -> bool:
+        nonlocal counter
+        counter += incoming
+        return counter > capacity
+
+    return Parts(bucket_rule=rule)
+
+
+def odd_ranks_run_the_blocks_backwards(engine: Engine) -> None:
+    if engine.global_rank % 2:
+        engine.module.blocks = nn.ModuleList(reversed(engine.blocks))
+
+
+def pack_in_order_of_arrival(engine: Engine) -> None:
+    zero = engine.zero
+
+    def plan(graph: Survey) -> None:
+        shards = [zero.trained[position] for position in graph.order]
+        zero.reducer.adopt(plan_buckets(shards, zero.settings.reduce_bucket_size, bucket_rule))
+
+    replace_method(zero, "_plan", plan)
+
+
+def make_the_network_slow(engine: Engine) -> None:
+    """A collective may read its input at any time before `wait`. This one picks the last moment."""
+
+    def send(load: Load) -> InFlight:
+        bucket = load.bucket
+
+        def reduce_now() -> None:
+            with engine.accelerator.label(f"bucket {bucket.number}"):
+                reduce_scatter(bucket.reduced, load.matrix, bucket.group).wait()
+
+        return InFlight(load, bucket.reduced, Pending(then=reduce_now))
+
+    replace_method(engine.zero.reducer, "_send", send)
+
+
+def share_one_buffer(engine: Engine) -> None:
+    buffer = torch.zeros(2 * engine.settings.zero.reduce_bucket_size, device=engine.device)
+
+    def matrix_for(bucket: Bucket, first_trip: bool) -> Tensor:
+        return buffer[: bucket.rows * bucket.width].view(bucket.rows, bucket.width)
+
+    replace_method(engine.zero.reducer.sums, "matrix_for", matrix_for)
+
+
+CASES = [
+    Case(
+        "4957",
+        "Expert gradients divided twice",
+        "A bucket that held expert gradients was divided by the size of its group, and the all-reduce then "
+        "divided it again. The loss still fell, because Adam rescales each gradient by its own history and "
+        "so hides a constant factor. In the original, dense gradients that shared the bucket shrank too; "
+        "here buckets never mix, so only the experts do.",
+        deepspeed(4957),
+        "gradient_scale",
+        parts=lambda: Parts(divisor=divide_experts_twice),
+    ),
+    Case(
+        "6546",
+        "Experts averaged over their holders",
+        "An expert's gradient is summed over the ranks that hold it, so dividing by their number looks like "
+        "a mean. But the all-to-all has already brought each of them the tokens of ep ranks. The gradient "
+        "came out ep times too large, and training changed with a setting that should only change where "
+        "things live.",
+        deepspeed(6546),
+        "gradient_scale",
+        parts=lambda: Parts(divisor=divide_by_the_holders),
+    ),
+    Case(
+        "7967",
+        "Offload loses the middle micro-batches",
+        "With the optimizer on the host, only the first and the last micro-batch of a window reached the "
+        "sum. Two accumulation steps have no middle, so tests with two passed.",
+        deepspeed(7967),
+        "accumulation",
+        replace(DENSE, offload=True, accumulation=4, steps=2),
+        plant=lose_the_middle_micro_batches,
+    ),
+    Case(
+        "7839",
+        "Gradients are never cleared",
+        "The step did not empty the gradient sums, so each update also contained all the earlier gradients. "
+        "The first step is right, and after it the run behaves as if it had a huge, undamped momentum.",
+        deepspeed(7839),
+        "accumulation",
+        DENSE,
+        first_step=1,
+        plant=never_clear,
+    ),
+    Case(
+        "7418",
+        "One collective per parameter",
+        "The count of elements in the bucket was not reset after a flush. Once it had passed the bucket "
+        "size, every gradient left alone. The result is right, but each small message pays the network's "
+        "full latency.",
+        deepspeed(7418),
+        "bucket_fill",
+        replace(DENSE, stage=3),
+        parts=never_reset_the_counter,
+    ),
+    Case(
+        "2343",
+        "Ranks pack their buckets in different orders",
+        "Gradients went into buckets in the order in which they arrived. When ranks take different paths "
+        "through the model that order differs, and a collective adds up whatever lies at the same offset: "
+        "one rank's first layer plus another's last. Where the sizes happen to match, nothing fails.",
+        deepspeed(2343),
+        "bucket_contents",
+        DENSE,
+        provoke=odd_ranks_run_the_blocks_backwards,
+        plant=pack_in_order_of_arrival,
+    ),
+    Case(
+        "5606",
+        "A bucket is rewritten in flight",
+        "With communication overlapping backward, new gradients were written into a buffer that an earlier "
+        "reduction was still reading. It takes a slow collective to lose that race, so both twins here have "
+        "one.",
+        deepspeed(5606),
+        "gradient_direction",
+        DENSE,
+        provoke=make_the_network_slow,
+        plant=share_one_buffer,
+    ),
+]

@@ -1,0 +1,88 @@
+"""Run a case broken and fixed, or run one without saying which."""
+
+import random
+import re
+from dataclasses import dataclass
+from html import escape
+
+import pandas as pd
+
+from zmoe_lab.cases.case import Case, train
+from zmoe_lab.cases.catalog import CASES, get
+from zmoe_lab.cases.optimizer_choices import compare_optimizers
+from zmoe_lab.checks import diagnose
+from zmoe_lab.ranks import RankError, Ranks, launch
+from zmoe_lab.tracing import Trace
+
+_HANG_SECONDS = 4.0  # far longer than any collective of these tiny runs
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    case: Case
+    broken: Trace
+    fixed: Trace
+    error: str = ""  # what stopped the broken run, if something did
+    comparison: pd.DataFrame | None = None  # for the case that is about a choice, not a bug
+
+    def __repr__(self) -> str:
+        lines = [f"{self.case.title} ({self.case.url})", self.case.story]
+        for label, trace in (("Broken", self.broken), ("Fixed", self.fixed)):
+            findings = diagnose(trace).findings
+            lines += [f"{label}: {f.severity} in {f.check}: {f.message}" for f in findings] or [
+                f"{label}: no findings"
+            ]
+        return "\n\n".join([*lines, *([] if self.comparison is None else [self.comparison.to_string()])])
+
+    def _repr_html_(self) -> str:
+        case = self.case
+        story = re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(case.story))
+        source = f'<a href="{case.url}">Source</a>'
+        html = f'<h3>{escape(case.title)}</h3><p style="max-width:60em">{story} {source}</p>'
+        if self.comparison is not None:
+            return html + self.comparison.to_html(index=False)
+        html += "<h4>Broken</h4>"
+        if self.error:
+            html += (
+                f"<details><summary>The run {case.ending}</summary><pre>{escape(self.error)}</pre></details>"
+            )
+        return (
+            f"{html}{diagnose(self.broken)._repr_html_()}<h4>Fixed</h4>{diagnose(self.fixed)._repr_html_()}"
+        )
+
+
+def run(name: str | int) -> Result:
+    """Train the case twice on `lab`, with and without its fault."""
+    case = get(name)
+    with Ranks(case.setup.ranks, device="lab") as ranks:
+        fixed = ranks.run(train, case, False).trace
+        if case.ending == "finishes":
+            comparison = compare_optimizers(case, ranks) if case.broken_setup else None
+            return Result(case, ranks.run(train, case, True).trace, fixed, comparison=comparison)
+
+    try:
+        launch(train, case, True, ranks=case.setup.ranks, device="lab", timeout=_HANG_SECONDS)
+    except RankError as error:
+        if error.trace is None:
+            raise
+        return Result(case, error.trace, fixed, str(error))
+    raise RuntimeError(f"The broken run of case {case.name} should not have finished.")
+
+
+@dataclass(frozen=True, repr=False)
+class Mystery:
+    seed: int
+    trace: Trace
+    case: Case  # the answer
+    suspects: dict[str, str]  # the title of each case that it might be
+
+    def __repr__(self) -> str:
+        return f"Mystery(seed={self.seed}: one of {len(self.suspects)} faults is hidden in its .trace)"
+
+
+def mystery(seed: int) -> Mystery:
+    """A run that finishes, with one hidden fault. The same seed gives the same fault on every laptop."""
+    silent = [case for case in CASES.values() if case.check and case.ending == "finishes"]
+    case = random.Random(seed).choice(silent)
+    trace = launch(train, case, True, ranks=case.setup.ranks, device="lab").trace
+    return Mystery(seed, trace, case, {suspect.name: suspect.title for suspect in silent})
