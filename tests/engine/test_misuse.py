@@ -135,10 +135,9 @@ def after_a_failure(stage, where, error):
         with (
             middle.weight.register_hook(fail)
             if where == "backward"
-            else middle.register_forward_pre_hook(fail)
+            else middle.register_forward_pre_hook(fail), pytest.raises(error)
         ):
-            with pytest.raises(error):
-                engine.backward(engine(tokens(engine)))
+            engine.backward(engine(tokens(engine)))
         assert not engine.zero.visits.residency.gatherer.live
     for _ in range(2):
         harness.micro_step(engine, (tokens(engine),))

@@ -53,7 +53,7 @@ def reduce_scatter(out: Tensor, matrix: Tensor, group: Group) -> Pending:
         rows = torch.empty_like(matrix)
         work = dist.all_to_all_single(rows, matrix, group=group.handle, async_op=True)
         return Pending(work, lambda: torch.sum(rows, dim=0, out=out))
-    return Pending(dist.reduce_scatter_tensor(out, matrix.view(-1), group=group.handle, async_op=True))
+    return Pending(dist.reduce_scatter_single(out, matrix.view(-1), group=group.handle, async_op=True))
 
 
 def all_gather(matrix: Tensor, group: Group) -> Pending:
@@ -61,7 +61,7 @@ def all_gather(matrix: Tensor, group: Group) -> Pending:
     if group.size == 1 or not matrix.numel():
         return Pending()
     own = matrix[group.index]
-    return Pending(dist.all_gather_into_tensor(matrix.view(-1), own, group=group.handle, async_op=True))
+    return Pending(dist.all_gather_single(matrix.view(-1), own, group=group.handle, async_op=True))
 
 
 def all_to_all(

@@ -1,7 +1,10 @@
 """Small facts that the host already knows, traded over gloo so that no rank waits for its device."""
 
+import json
 import zlib
+from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -20,6 +23,14 @@ def exchange(values: Sequence[int]) -> list[list[int]]:
     matrix = torch.tensor(values, dtype=torch.int64, device="cpu").repeat(group.size, 1)
     collectives.all_gather(matrix, group).wait()
     return matrix.tolist()
+
+
+def share(value: Any) -> list[Any]:
+    """Every rank's `value`, of any size, as it comes back from JSON."""
+    text = json.dumps(value).encode()
+    words = -(-max(length for (length,) in exchange([len(text)])) // 8)
+    rows = exchange(memoryview(text.ljust(8 * words)).cast("q"))
+    return [json.loads(array("q", row).tobytes()) for row in rows]
 
 
 def on_any_rank(flags: Sequence[bool]) -> list[bool]:

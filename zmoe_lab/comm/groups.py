@@ -42,7 +42,8 @@ def get(purpose: str, partition: Sequence[range], on_host: bool = False) -> Grou
     key = (purpose, tuple(partition), backend)
     if key not in made:
         for ranks in partition:
-            handle = dist.new_group(list(ranks), backend=backend, group_desc=purpose)
+            with world.patient_threads():
+                handle = dist.new_group(list(ranks), backend=backend, group_desc=purpose)
             if rank in ranks:
                 made[key] = Group(tuple(ranks), ranks.index(rank), handle)
     return made[key]

@@ -2,6 +2,8 @@
 
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -29,6 +31,25 @@ def listen_on_loopback() -> None:
     names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
     if names:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", names[0])
+
+
+@contextmanager
+def patient_threads() -> Iterator[None]:
+    """Threads started inside do not interrupt a running thread when they wake.
+
+    gloo's network thread otherwise evicts the thread that holds the lock it needs, and then spins for a
+    whole time slice. With every core busy, that made small collectives twice as slow.
+    """
+    adjustable = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER  # Linux only
+    try:
+        if adjustable:
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # new threads inherit it
+        yield
+    finally:
+        if adjustable:
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def rank() -> int:

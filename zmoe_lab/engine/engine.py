@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from zmoe_lab import events
 from zmoe_lab.comm import world
 from zmoe_lab.device import Accelerator
+from zmoe_lab.engine.checkpoint import Checkpointing
 from zmoe_lab.engine.config import Config
 from zmoe_lab.engine.parts import Parts
 from zmoe_lab.engine.queries import Queries
@@ -28,7 +29,7 @@ from zmoe_lab.zero.shard import Shard
 from zmoe_lab.zero.sums import GradientSums
 
 
-class Engine(Queries, nn.Module):
+class Engine(Queries, Checkpointing, nn.Module):
     """Made by `initialize`. Attributes that it lacks, such as `generate`, are looked up on the model."""
 
     def __init__(
@@ -182,7 +183,7 @@ class Engine(Queries, nn.Module):
         return self._meter.read()
 
     def subscribe(self, callback: Callable[[events.Event], object]) -> Callable[[], None]:
-        """Call `callback` with every event of the engine and its device. Returns the function that ends this."""
+        """Call `callback` with every event of the engine and its device. Returns the way to stop."""
         endings = self.hooks.subscribe(callback), self.accelerator.hooks.subscribe(callback)
 
         def unsubscribe() -> None:

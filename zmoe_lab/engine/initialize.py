@@ -1,5 +1,6 @@
 """`initialize`: check everything, then shard the model and build its engine."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -122,5 +123,5 @@ def _check_model(model: nn.Module) -> None:
                 f"{name} holds another rank's experts. Build the model inside the launched function."
             )
     outline = [(tuple(param.shape), param.requires_grad) for param in model.parameters()]
-    place = f"initializes a model of {len(outline)} tensors and {sum(p.numel() for p in model.parameters())} elements"
-    control.meet(place, key=outline)
+    elements = sum(math.prod(shape) for shape, _ in outline)
+    control.meet(f"initializes a model of {len(outline)} tensors and {elements} elements", key=outline)

@@ -11,7 +11,7 @@ from zmoe_lab.engine.settings import Settings
 
 
 class _EveryNth(IterableDataset[Any]):
-    """This rank's share of a stream. A last, incomplete round is left out, so that all ranks stop together."""
+    """This rank's share of a stream. An incomplete last round is left out, so all ranks stop together."""
 
     def __init__(self, stream: IterableDataset[Any]) -> None:
         self._stream = stream

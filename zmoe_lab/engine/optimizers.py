@@ -44,15 +44,15 @@ def check(optimizer: torch.optim.Optimizer, model: nn.Module, on_host: bool) -> 
         )
     if isinstance(optimizer, CPUAdam) and not on_host:
         raise ConfigError(
-            'CPUAdam needs its state on the host. Set zero_optimization.offload_optimizer to {"device": "cpu"}, '
+            'CPUAdam needs its state on the host. Set offload_optimizer to {"device": "cpu"}, '
             "or use torch.optim.AdamW."
         )
     known = set(map(id, model.parameters()))
     params = [param for group in optimizer.param_groups for param in group["params"]]
     if strangers := sum(id(param) not in known for param in params):
         raise ConfigError(
-            f"{strangers} of the optimizer's {len(params)} parameters are not the model's. Build a new optimizer "
-            "from model.parameters(); one that an earlier engine used now holds that engine's shards."
+            f"{strangers} of the optimizer's {len(params)} parameters are not the model's. Build a new "
+            "optimizer from model.parameters(); one that an earlier engine used now holds that engine's shards."
         )
     if not any(param.requires_grad for param in params):
         raise ConfigError(

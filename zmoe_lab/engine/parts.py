@@ -22,5 +22,5 @@ class Parts:
     clip: Clip = clip_factor
     # (logits, k, capacity) -> (experts, weights, kept); None is each layer's own top-k gate
     gate: GateFunction | None = None
-    # (weight, grad, exp_avg, exp_avg_sq, step, lr, betas, eps, weight_decay), in place; None is a fused kernel
+    # (weight, grad, exp_avg, exp_avg_sq, step, lr, betas, eps, weight_decay), in place; None is the kernel
     adam_step: AdamStep | None = None

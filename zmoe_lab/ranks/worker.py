@@ -24,7 +24,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from zmoe_lab import device
-from zmoe_lab.comm.world import listen_on_loopback
+from zmoe_lab.comm.world import listen_on_loopback, patient_threads
 from zmoe_lab.events import CollectiveStarted, Event
 from zmoe_lab.ranks.forkserver import kill_group
 from zmoe_lab.ranks.journal import Journal
@@ -120,9 +120,10 @@ class Worker:
             wait_for_workers=False,
             master_listen_fd=self.store_socket,
         )
-        dist.init_process_group(
-            accelerator.backend, store=store, rank=rank, world_size=size, timeout=patience
-        )
+        with patient_threads():
+            dist.init_process_group(
+                accelerator.backend, store=store, rank=rank, world_size=size, timeout=patience
+            )
         vars(sys.modules["__main__"]).update(rank=rank, world_size=size, device=accelerator.device)
         outbox.set_sink(lambda chunk: self.send_from_call(Traced(chunk)))
 
