@@ -20,6 +20,8 @@ _HOMES = {
     "Lab": "device",
     "MoE": "moe",
     "CPUAdam": "optim",
+    "CheckpointError": "engine.checkpoint",
+    "get_fp32_state_dict_from_zero_checkpoint": "engine.checkpoint",
     "Pruner": "prune",
     "GatheredParameters": "zero",
     "Init": "zero",

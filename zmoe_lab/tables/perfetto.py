@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zmoe_lab.tables import atomic
+from zmoe_lab import atomic
 from zmoe_lab.tables.data import TraceData
 
 Row = dict[str, Any]

@@ -15,7 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from zmoe_lab.tables import archive, atomic, limits
+from zmoe_lab import atomic
+from zmoe_lab.tables import archive, limits
 from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.tables.joining import join, spell_ranks
 from zmoe_lab.tables.limits import TraceError

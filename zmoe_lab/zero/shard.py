@@ -69,6 +69,11 @@ class Shard:
         """How many ranks own these same elements."""
         return self.group.size // self.pieces
 
+    @property
+    def is_first_copy(self) -> bool:
+        """Whether this rank speaks for its elements where each must count once."""
+        return self.copies == 1 or self.group.index == 0
+
     def unpadded(self, matrix: Tensor) -> Tensor:
         """A [pieces, chunk] matrix seen in the parameter's shape."""
         return matrix.view(-1)[: self.numel].view(self.shape)

@@ -7,16 +7,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
-_DRAFT = re.compile(r"\.trace-[0-9a-f]{16}\.draft")
+_DRAFT = re.compile(r"\.(trace|checkpoint)-[0-9a-f]{16}\.draft")
 _ABANDONED_AFTER_S = 3600  # a younger draft may belong to a save that is still running
 
 
 @contextmanager
-def replacing(file: Path) -> Iterator[BinaryIO]:
+def replacing(file: Path, kind: Literal["trace", "checkpoint"] = "trace") -> Iterator[BinaryIO]:
     """What is written to the stream becomes `file`, by one rename, when the block ends well."""
-    draft = file.with_name(f".trace-{secrets.token_hex(8)}.draft")
+    draft = file.with_name(f".{kind}-{secrets.token_hex(8)}.draft")
     try:
         with draft.open("xb") as stream:
             yield stream
@@ -25,9 +25,12 @@ def replacing(file: Path) -> Iterator[BinaryIO]:
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
-    # The new name must reach the disk before an old file goes. Not every system can open a folder.
-    with suppress(OSError):
-        descriptor = os.open(file.parent, os.O_RDONLY)
+    sync_folder(file.parent)  # the new name must reach the disk before an old file goes
+
+
+def sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # not every system can open a folder
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

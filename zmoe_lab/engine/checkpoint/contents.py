@@ -1,0 +1,24 @@
+"""The module's state dict, sorted into sharded parameters and the rest."""
+
+from typing import Any
+
+from zmoe_lab.zero.model import ShardedModel
+from zmoe_lab.zero.shard import Shard
+
+
+def names_of_shards(model: ShardedModel) -> dict[Shard, list[str]]:
+    """A tied parameter has several. The first is the shard's own."""
+    names: dict[Shard, list[str]] = {}
+    for name, param in model.module.named_parameters(remove_duplicate=False):
+        if id(param) not in model.shard_of:
+            raise RuntimeError(
+                f"{name} was added or replaced after initialize, so the engine does not hold it."
+            )
+        names.setdefault(model.shard_of[id(param)], []).append(name)
+    return names
+
+
+def buffers(model: ShardedModel) -> dict[str, Any]:
+    """Persistent buffers, and whatever modules return from `get_extra_state`."""
+    entries = model.module.state_dict(keep_vars=True).items()
+    return {name: value for name, value in entries if id(value) not in model.shard_of}

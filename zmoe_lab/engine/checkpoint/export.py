@@ -1,0 +1,79 @@
+"""One plain fp32 state dict, from a running engine or from a checkpoint."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from zmoe_lab.comm import Layout, collectives, control
+from zmoe_lab.comm.layout import module_layouts
+from zmoe_lab.engine.checkpoint import contents, folder
+from zmoe_lab.engine.checkpoint.manifest import CheckpointError
+from zmoe_lab.engine.checkpoint.reader import Reader
+from zmoe_lab.zero.gather import gather_flat
+
+if TYPE_CHECKING:
+    from zmoe_lab.engine.engine import Engine
+
+
+def get_fp32_state_dict_from_zero_checkpoint(
+    checkpoint_dir: str | os.PathLike[str], tag: str | None = None, exclude_frozen_parameters: bool = False
+) -> dict[str, Any]:
+    """The saved model with every expert, for `load_state_dict`. It needs no ranks and no engine."""
+    path = folder.find(Path(checkpoint_dir), None if tag is None else str(tag))
+    if path is None:
+        raise CheckpointError(f"{Path(checkpoint_dir) / folder.LATEST} does not exist. Name a tag.")
+    reader = Reader(path)
+    reader.verify(range(reader.world_size))
+    state: dict[str, Any] = {}
+    try:
+        for name, entry in reader.manifest.parameters.items():
+            if entry.group is not None or not exclude_frozen_parameters:
+                whole = reader.elements(name, "weights", 0, entry.numel).view(entry.shape)
+                state |= dict.fromkeys([name, *entry.aliases], _widened(whole))
+        return state | {name: _widened(reader.buffer(name)) for name in reader.manifest.buffers}
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise CheckpointError(f"{path} does not hold what its manifest says: {error!r}") from error
+
+
+def from_engine(engine: "Engine", receiver: int | None) -> dict[str, Any]:
+    if receiver is not None and receiver not in range(engine.world_size):
+        raise ValueError(f"rank is {receiver!r}, but there are {engine.world_size} ranks.")
+    model, state = engine.zero, {}
+    control.meet("exports the model, which all ranks must do together")
+    model.edits.absorb()
+    model.edits.wait_for_copies()
+    names, buffers = contents.names_of_shards(model), contents.buffers(model)
+    # An expert's tensors have other names on other ranks, but the same places in these lists.
+    names_by_rank = control.share([*names.values(), *([name] for name in buffers)])
+
+    def add(position: int, tensor: Tensor, layout: Layout) -> None:
+        row = layout.partners()
+        matrix = tensor.reshape(1, -1).repeat(row.size, 1)
+        collectives.all_gather(matrix, row).wait()
+        for rank, flat in (
+            zip(row.ranks, matrix, strict=True) if receiver in (None, engine.global_rank) else ()
+        ):
+            whole = _widened(flat.to("cpu", copy=True).view(tensor.shape))
+            state.update(dict.fromkeys(names_by_rank[rank][position], whole))
+
+    with torch.no_grad(), engine.accelerator.label("export"):
+        for position, shard in enumerate(names):
+            add(position, gather_flat(shard, shard.weights, engine.accelerator), shard.layout)
+        layouts = module_layouts(model.module)
+        for position, (name, value) in enumerate(buffers.items(), len(names)):
+            if isinstance(value, Tensor):
+                layout = layouts[model.module.get_submodule(name.rpartition(".")[0])]
+                value = value.to(engine.device, copy=True).contiguous()
+                collectives.broadcast(value.view(-1).view(torch.uint8), layout.holders("gathers"))
+                add(position, value, layout)
+            elif receiver in (None, engine.global_rank):
+                state[name] = value
+    return state
+
+
+def _widened(value: Any) -> Any:
+    is_narrow = isinstance(value, Tensor) and value.is_floating_point() and value.element_size() < 4
+    return value.float() if is_narrow else value

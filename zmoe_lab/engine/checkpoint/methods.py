@@ -1,0 +1,49 @@
+"""The engine's methods for checkpoints. All ranks must call each of them together."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from zmoe_lab.engine.checkpoint import export, load, save
+from zmoe_lab.engine.checkpoint.training import Wanted
+
+
+class Checkpointing:
+    def save_checkpoint(
+        self: Any,
+        save_dir: str | os.PathLike[str],
+        tag: str | int | None = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+    ) -> bool:
+        """Save under `save_dir/tag`, between two accumulation windows. The tag defaults to the step."""
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        save.save(self, Path(save_dir), name, {} if client_state is None else client_state, save_latest)
+        return True
+
+    def load_checkpoint(
+        self: Any,
+        load_dir: str | os.PathLike[str],
+        tag: str | int | None = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Returns the checkpoint's folder and `client_state`. An error leaves the engine as it was.
+
+        With no tag and nothing saved yet it warns and returns `(None, None)`, so a script can start afresh.
+        """
+        wanted = Wanted(
+            progress=not load_module_only,
+            optimizer=load_optimizer_states and not load_module_only and self.optimizer is not None,
+            scheduler=load_lr_scheduler_states and not load_module_only and self.lr_scheduler is not None,
+        )
+        return load.load(self, Path(load_dir), None if tag is None else str(tag), load_module_strict, wanted)
+
+    def full_state_dict(self: Any, rank: int | None = None) -> dict[str, Any]:
+        """The model as one plain fp32 state dict on the host, with every expert.
+
+        With `rank`, only that rank spends the memory, and the others get an empty dict.
+        """
+        return export.from_engine(self, rank)

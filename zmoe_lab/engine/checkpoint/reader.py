@@ -1,0 +1,79 @@
+"""Read any stretch of any saved tensor, whichever ranks wrote it. This is all that resharding takes."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from zmoe_lab.engine.checkpoint import codec, folder
+from zmoe_lab.engine.checkpoint.manifest import MAX_JSON_BYTES, CheckpointError
+
+
+class Reader:
+    def __init__(self, path: Path) -> None:
+        self.path, self.manifest = path, folder.read_manifest(path)
+        self.world_size = len(self.manifest.files)
+        self._files: dict[int, Any] = {}
+        self._states: dict[int, dict[str, Any]] = {}
+
+    def verify(self, ranks: Iterable[int]) -> None:
+        """Hold these ranks' files to their checksums."""
+        for rank in ranks:
+            file, expected = self._path_of(rank), self.manifest.files[rank]
+            if (size := file.stat().st_size) != expected.size:
+                raise CheckpointError(f"{file} is damaged: it has {size:,} bytes, not {expected.size:,}.")
+            if folder.describe(file)["sha256"] != expected.sha256:
+                raise CheckpointError(f"{file} is damaged: it does not match its checksum.")
+
+    def elements(self, name: str, slot: str, start: int, stop: int) -> Tensor:
+        """Elements `start:stop` of the flattened tensor, in memory of their own."""
+        entry = self.manifest.parameters[name]
+        chunk = max(-(-entry.numel // entry.pieces), 1)
+        first = min(start // chunk, entry.pieces - 1)
+        parts = []
+        for piece in range(first, max(-(-stop // chunk), first + 1)):
+            offset = min(piece * chunk, entry.numel)
+            with self._opened(entry.first + piece * entry.stride) as file:
+                saved = file.get_tensor(f"{slot}/{name}")  # mapped, so only what is used gets read
+                if saved.shape != (min(chunk, entry.numel - offset),):
+                    raise ValueError(f"its chunk of {name} does not fit the shape {tuple(entry.shape)}")
+                parts.append(saved[max(start - offset, 0) : stop - offset])
+        return torch.cat(parts)
+
+    def state(self, rank: int) -> dict[str, Any]:
+        """All that the rank saved besides its chunks."""
+        if rank not in self._states:
+            with self._opened(rank) as file:
+                tensor_named = cache(lambda key: file.get_tensor(key).clone())
+                self._states[rank] = dict(codec.decode(json.loads(file.metadata()["state"]), tensor_named))
+        return self._states[rank]
+
+    def buffer(self, name: str, rank: int | None = None) -> Any:
+        """The value that `rank` had, if it had one, and otherwise that of the first holder."""
+        own = {} if rank is None else self.state(rank)["buffers"]
+        return own[name] if name in own else self.state(self.manifest.buffers[name])["buffers"][name]
+
+    def _path_of(self, rank: int) -> Path:
+        return folder.regular_file(self.path, self.manifest.file_of(rank))
+
+    @contextmanager
+    def _opened(self, rank: int) -> Iterator[Any]:
+        try:
+            if rank not in self._files:
+                with self._path_of(rank).open("rb") as stream:
+                    if int.from_bytes(stream.read(8), "little") > MAX_JSON_BYTES:
+                        raise ValueError(f"its header is larger than the limit of {MAX_JSON_BYTES:,} bytes")
+                self._files[rank] = safe_open(self._path_of(rank), "pt", device="cpu")
+            yield self._files[rank]
+        except CheckpointError:
+            raise
+        except (SafetensorError, ValueError, TypeError, KeyError, RuntimeError, OverflowError) as error:
+            raise CheckpointError(
+                f"{self.path / self.manifest.file_of(rank)} is not valid: {error}"
+            ) from error

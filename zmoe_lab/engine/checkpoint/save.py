@@ -1,0 +1,119 @@
+"""Saving: every rank writes its own chunks, and then rank 0 commits them."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from zmoe_lab.comm import control
+from zmoe_lab.engine.checkpoint import codec, contents, folder, manifest, training
+from zmoe_lab.engine.checkpoint.manifest import CheckpointError
+from zmoe_lab.engine.checkpoint.together import together
+from zmoe_lab.zero.shard import Shard
+
+if TYPE_CHECKING:
+    from zmoe_lab.engine.engine import Engine
+
+
+def save(engine: "Engine", root: Path, tag: str, client_state: dict[str, Any], latest: bool) -> None:
+    action, rank = f"save the checkpoint {tag!r}", engine.global_rank
+    with together(action):
+        if engine.micro or not engine.zero.reducer.is_empty:
+            raise CheckpointError(
+                "Gradients are waiting for their optimizer step, and would be lost. Save right after an "
+                "engine.step() for which engine.is_gradient_accumulation_boundary() was true."
+            )
+        path = folder.of_tag(root, tag)
+        tensors, state, listing = _collect(engine, client_state)
+
+    shards = control.share(f"shards-{secrets.token_hex(8)}")[0]
+    try:
+        with together(action):
+            listing["file"] = write_file(path / manifest.file_name(shards, rank), tensors, state)
+        listings = control.share(listing)
+        with together(action):
+            if rank == 0:
+                folder.commit(path, _content(shards, listings), latest)
+    except BaseException:
+        if rank == 0:
+            folder.discard(path, shards)
+        raise
+
+
+def _collect(engine: "Engine", client_state: object) -> tuple[dict[str, Tensor], Any, dict[str, Any]]:
+    """This rank's tensors on the host, its other state as JSON, and its part of the manifest."""
+    model, optimizer = engine.zero, engine.optimizer
+    model.edits.absorb()
+    model.edits.wait_for_copies()
+    groups = [] if optimizer is None else optimizer.param_groups
+    group_of = {master: index for index, group in enumerate(groups) for master in group["params"]}
+
+    tensors, parameters, scalars = {}, {}, {}
+    for shard, (name, *aliases) in contents.names_of_shards(model).items():
+        if not shard.is_first_copy:  # at stage 0, one holder writes for all
+            continue
+        slots, rest = _slots(engine, shard)
+        for slot, chunk in slots.items():
+            tensors[f"{slot}/{name}"] = chunk[: shard.stop - shard.start].to("cpu", copy=True)
+        if shard.index == 0:
+            scalars[name] = rest
+            parameters[name] = {
+                "shape": list(shard.shape), "first": engine.global_rank, "stride": shard.layout.ep_size,
+                "pieces": shard.pieces, "slots": list(slots), "aliases": aliases,
+                "group": group_of.get(shard.master),
+            }  # fmt: skip
+
+    buffers = contents.buffers(model)
+    state = {
+        "client_state": client_state, "buffers": buffers, "scalars": scalars,
+        "training": training.capture(engine),
+    }  # fmt: skip
+    return tensors, codec.encode(state, tensors), {"parameters": parameters, "buffers": list(buffers)}
+
+
+def _slots(engine: "Engine", shard: Shard) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """What has a value per element, and the rest of the optimizer's state, such as its step count."""
+    slots = {"weights": shard.weights, "pruned": shard.pruned, "saliency": shard.saliency}
+    rest, updater = {}, engine.zero.updater
+    if updater is not None and shard.master is not None:
+        chunked = updater.chunked_state(shard)
+        slots |= {f"optimizer.{key}": value for key, value in chunked.items()}
+        rest = {k: v for k, v in updater.optimizer.state.get(shard.master, {}).items() if k not in chunked}
+    return {slot: chunk for slot, chunk in slots.items() if chunk is not None}, rest
+
+
+def write_file(file: Path, tensors: dict[str, Tensor], state: Any) -> dict[str, Any]:
+    """Returns the file's entry in the manifest."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, file, metadata={"state": json.dumps(state)})
+        file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+        with file.open("r+b") as stream:
+            os.fsync(stream.fileno())
+            header_bytes = int.from_bytes(stream.read(8), "little")
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"{file} could not be written: {error}") from error
+    if header_bytes > manifest.MAX_JSON_BYTES:
+        raise CheckpointError(
+            f"{file} would have more than the limit of {manifest.MAX_JSON_BYTES:,} bytes of JSON. "
+            "Turn long lists in client_state into tensors."
+        )
+    return folder.describe(file)
+
+
+def _content(shards: str, listings: list[dict[str, Any]]) -> dict[str, Any]:
+    buffers: dict[str, int] = {}
+    for rank, listing in enumerate(listings):
+        for name in listing["buffers"]:
+            buffers.setdefault(name, rank)
+    return {
+        "shards": shards,
+        "files": [listing["file"] for listing in listings],
+        "parameters": {name: entry for listing in listings for name, entry in listing["parameters"].items()},
+        "buffers": buffers,
+    }
