@@ -46,7 +46,7 @@ def restore(storage: Any, location: str) -> Any:
     )
 
 
-class _AnyGenerator(type):
+class _AnyGenerator(type(torch._C.Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, torch._C.Generator)
 
