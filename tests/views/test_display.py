@@ -31,10 +31,10 @@ def test_figures_and_widgets_carry_a_picture(healthy):
 
 def test_matplotlib_is_left_alone():
     script = (
-        "import sys, matplotlib; before = dict.copy(matplotlib.rcParams);"
+        "import sys, matplotlib; before = [*dict.items(matplotlib.rcParams)];"
         "from zmoe_lab import views; from zmoe_lab.tables.data import TraceData;"
         "views.dashboard(TraceData());"
-        "assert dict.copy(matplotlib.rcParams) == before and 'matplotlib.pyplot' not in sys.modules"
+        "assert [*dict.items(matplotlib.rcParams)] == before and 'matplotlib.pyplot' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 

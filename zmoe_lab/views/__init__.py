@@ -8,6 +8,7 @@ from zmoe_lab.views.norms import norm_averaging
 from zmoe_lab.views.panels import widget
 from zmoe_lab.views.report import to_html
 from zmoe_lab.views.scaling import gradient_scaling
+from zmoe_lab.views.sparsity import pruning
 from zmoe_lab.views.timeline import sync_timeline
 from zmoe_lab.views.tokens import routing
 
@@ -18,6 +19,7 @@ __all__ = [
     "gradient_scaling",
     "memory",
     "norm_averaging",
+    "pruning",
     "routing",
     "sync_timeline",
     "to_html",

@@ -20,6 +20,8 @@ class Menu:
     def fit(self, options: Options, value: Any) -> None:
         """Offer `options`, and keep `value` if it is among them."""
         self._values = [value for _, value in options]
+        if isinstance(value, str) and value not in self._values:  # a path may be given by its end
+            value = next((whole for whole in self._values if str(whole).endswith("/" + value)), None)
         self.input.options = [(name, index) for index, (name, _) in enumerate(options)]
         self.input.value = self._values.index(value) if value in self._values else 0
         self.input.disabled = len(options) < 2

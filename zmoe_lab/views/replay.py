@@ -63,15 +63,17 @@ class Replay:
         events = len(self._order)
         reached, starts, ends = [0.0] * events, [0.0] * events, [0.0] * events + [-np.inf]
         # A blocking copy goes with its wait: both come from the one line.
-        before = self._order[np.maximum(0, np.argsort(self._order)[launches:][removed] - 1)]
-        before = before[before < launches]
-        work = recorded.end - recorded.start
-        work[before[recorded.blocking[before]]] = 0
+        before = np.argsort(self._order)[launches:][removed] - 1
+        before = before[(before >= 0) & np.r_[recorded.blocking, np.zeros_like(removed)][self._order[before]]]
+        work, host = recorded.end - recorded.start, self._host_work.copy()
+        work[self._order[before]] = 0
+        cheapest_launch = host[(self._order < launches) & (host > _ROUNDING_US)].min(initial=np.inf)
+        host[before] -= np.minimum(host[before], cheapest_launch)
         durations, dropped = work.tolist(), removed.tolist()
         facts = (self._needs, self._after_host, self._after_needs)
         in_order = (
             self._order.tolist(),
-            self._host_work.tolist(),
+            host.tolist(),
             *(fact[self._order].tolist() for fact in facts),
         )
         for event, host_work, needs, after_host, after_needs in zip(*in_order, strict=True):
