@@ -43,8 +43,8 @@ _HOMES = {
     "Trace": "tracing",
     "diagnose": "checks",
     "compare": "views",
-    "plan": "apps",
-    "playground": "apps",
+    "plan": "apps.planner",
+    "playground": "apps.knobs",
 }
 _MODULES = ("cases", "course", "events", "models", "views", "zero")
 

@@ -1,6 +1,4 @@
-"""Tools made of everything else: the planner and the playground."""
+"""Tools made of everything else: the planner and the playground.
 
-from zmoe_lab.apps.knobs import playground
-from zmoe_lab.apps.planner import plan
-
-__all__ = ["plan", "playground"]
+Nothing is imported here, because the playground's ranks load `trial` and must not pay for matplotlib.
+"""
