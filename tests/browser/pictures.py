@@ -26,6 +26,7 @@ def save(png, name):
 
 
 def photograph(trace, home):
+    trace.syncs["site"] = trace.syncs.site.str.removeprefix(f"{REPOSITORY}/")  # not whose checkout it was
     trace.save(home / "trace")
     server = JupyterLab(home)
     try:

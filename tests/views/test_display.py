@@ -90,6 +90,10 @@ def test_a_finding_leads_to_its_view_and_step(real):
     assert views.dashboard(real(broken=True)).figure.headline == board.figure.headline
 
 
+def test_the_slider_offers_only_steps_that_ran(real):
+    assert views.dashboard(real())._step.options == (0, 1)
+
+
 def test_following_a_live_run():
     def after(steps, **options):
         return synthetic(ranks=2, layers=1, steps=steps, **options)

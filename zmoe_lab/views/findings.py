@@ -37,7 +37,8 @@ def summary_html(trace: TraceData, report: Report, listed: int | None = None) ->
         verdict += f" (the first {listed} are listed)"
     statuses = Counter(outcome.status for outcome in report.checks.values())
     tally = ", ".join(f"{how_many} {status}" for status, how_many in statuses.most_common())
-    run = ", ".join(filter(None, [describe(trace), style.count(len(steps_of(trace)), "step")]))
+    steps = trace.steps.step.nunique() or len(steps_of(trace))
+    run = ", ".join(filter(None, [describe(trace), style.count(steps, "step")]))
     checks = "".join(
         f"<li><b>{name}</b>, {outcome.status}: {_prose(outcome.reason)}</li>"
         for name, outcome in report.checks.items()

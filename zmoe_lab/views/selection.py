@@ -1,5 +1,6 @@
 """Which step and rank a view shows, and what it says when there is nothing to show."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,19 +22,20 @@ def as_trace(source: Any) -> TraceData:
     return trace
 
 
-def _found(trace: TraceData, column: str) -> list[int]:
-    parts = [pd.unique(table[column].to_numpy()) for table in trace.tables.values() if column in table]
+def _found(tables: Iterable[pd.DataFrame], column: str) -> list[int]:
+    parts = [pd.unique(table[column].to_numpy()) for table in tables if column in table]
     return np.unique(np.concatenate(parts)).tolist()
 
 
 def steps_of(trace: TraceData) -> list[int]:
-    """Rows from outside any step have step -1, which counts only where there is no other."""
-    steps = _found(trace, "step")
+    """The steps that began. What follows the last one, or lies outside all (step -1), is no step."""
+    drawn = (table for name, table in trace.tables.items() if name != "endings")
+    steps = _found([trace.steps, trace.phases] if len(trace.steps) else drawn, "step")
     return [step for step in steps if step >= 0] or steps
 
 
 def ranks_of(trace: TraceData) -> list[int]:
-    return sorted(trace.info.ranks) or _found(trace, "rank")
+    return sorted(trace.info.ranks) or _found(trace.tables.values(), "rank")
 
 
 def last_step(trace: TraceData) -> int | None:

@@ -65,7 +65,16 @@ class Sheet:
         self.figure.headline = headline
         room = RIGHT - LEFT
         size = next((s for s in (19, 17) if not wrap(headline, room, s, True)[-1].endswith("…")), 15)
-        self.paragraph(LEFT, 49, headline, room, size=size, color=RED if alarm else INK, bold=True)
+        orphan = room < measure(headline, size, True) < 1.2 * room  # a word or two alone on the second line
+        self.paragraph(
+            LEFT,
+            49,
+            headline,
+            0.75 * room if orphan else room,
+            size=size,
+            color=RED if alarm else INK,
+            bold=True,
+        )
         self.line([LEFT, RIGHT], [self.height - 30] * 2, RULE)
         self.text(LEFT, self.height - 16, footer, size=11, color=MUTED, room=room)
         return self.figure
