@@ -1,0 +1,54 @@
+"""Run an answer through its checker, and turn whatever happens into a verdict."""
+
+import dis
+import inspect
+from typing import Any
+
+from zmoe_lab.course.exercises import EXERCISES
+from zmoe_lab.course.verdict import Mistake, Verdict
+from zmoe_lab.ranks import RankError
+
+# Words of an error, and what they mean to someone who has not met it before.
+_EXPLANATIONS = {
+    "same collectives": "The ranks fell out of step. Every rank must make the same collective calls, in the "
+    "same order and with the same sizes, so never put one under `if rank == ...`.",
+    "ReleasedParameterError": "Under ZeRO-3 the parameter is an empty placeholder. Go through the accessors, "
+    "such as `zl.safe_get_full_fp32_param`.",
+    "'NoneType'": "Something is `None`. Remember that collectives work in place and return nothing, and "
+    "that `param.grad` is `None` under ZeRO.",
+    "host tensor": "A host tensor met the device. Move it there first, with `.to(device)`.",
+    "same device": "A host tensor met a device tensor. Give new tensors `device=` that of your input.",
+}
+
+
+def check(exercise: str, answer: object, *context: Any) -> Verdict:
+    """Run `answer` in the real engine. An answer that raises, hangs or crashes gets a verdict too."""
+    if exercise not in EXERCISES:
+        raise ValueError(f"There is no exercise {exercise!r}. Choose from {', '.join(EXERCISES)}.")
+    if answer is None or answer is ...:
+        return Verdict(
+            exercise, "not yet solved", "Put your answer in place of `None`, and run the cell again."
+        )
+    if _is_stub(answer):
+        hint = "Put your code in place of `raise NotImplementedError`, and run the cell again."
+        return Verdict(exercise, "not yet solved", hint)
+    try:
+        trials = tuple(EXERCISES[exercise](answer, *context))
+    except Mistake as mistake:
+        return Verdict(exercise, "not right yet", str(mistake))
+    except RankError as error:
+        if isinstance(error.exception, Mistake):
+            return Verdict(exercise, "not right yet", str(error.exception))
+        hints = (hint for words, hint in _EXPLANATIONS.items() if words in str(error))
+        hint = next(hints, "The run stopped while it used your answer. Here is why.")
+        return Verdict(exercise, "not right yet", hint, details=str(error))
+    hint = next((trial.hint for trial in trials if trial.hint), "")
+    return Verdict(exercise, "not right yet" if hint else "solved", hint, trials)
+
+
+def _is_stub(answer: object) -> bool:
+    """Looks at the bytecode, which has no trace of a `raise` that was left behind a `return`."""
+    return inspect.isfunction(answer) and any(
+        instruction.argval is not None and instruction.argrepr.endswith("NotImplementedError")
+        for instruction in dis.get_instructions(answer)
+    )

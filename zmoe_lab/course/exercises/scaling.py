@@ -1,0 +1,112 @@
+"""Lesson 6: what a gradient is divided by."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zmoe_lab.course import bench
+from zmoe_lab.course.verdict import Mistake, Trial
+from zmoe_lab.engine.engine import Engine
+from zmoe_lab.zero.access import safe_get_full_grad
+
+# By number of ranks: the (ep_size, accumulation steps) to try.
+_LAYOUTS = {4: ((1, 1), (2, 1), (4, 1), (2, 3)), 3: ((1, 2),)}
+
+
+def divisor(answer: bench.Answer) -> Iterator[Trial]:
+    for ranks, layouts in _LAYOUTS.items():
+        ratios = bench.run(_divide, answer, layouts, ranks=ranks)[0]
+        for (ep_size, steps), (dense, expert) in zip(layouts, ratios, strict=True):
+            measured = f"dense gradients are {bench.in_words(dense)}; experts' are {bench.in_words(expert)}"
+            hint = _divisor_hint(dense, expert, ranks, ep_size, steps)
+            yield Trial(
+                f"{ranks} ranks, ep={ep_size}, {steps} micro-batch{'es' * (steps > 1)}", measured, hint
+            )
+
+
+def _divisor_hint(dense: float, expert: float, ranks: int, ep_size: int, steps: int) -> str:
+    """A verdict shows the first hint, so the simpler layouts before this one were right."""
+    if bench.close(dense, 1) and bench.close(expert, 1):
+        return ""
+    if steps > 1 and steps in (round(dense, 3), round(expert, 3)):
+        return (
+            f"Right with one micro-batch, {bench.in_words(steps)} with {steps}. "
+            "The objective is the mean over the accumulation steps too."
+        )
+    if not bench.close(dense, 1):
+        return f"Dense gradients are {bench.in_words(dense)}. How many losses do {ranks} ranks add up?"
+    if ep_size == 1:
+        return f"Experts' gradients are {bench.in_words(expert)} even at ep=1, where every rank has every expert."
+    advice = (
+        f"Only {ranks // ep_size} ranks hold each expert, but whose tokens has each of them seen?"
+        if expert > 1
+        else "The all-to-all moves tokens and never copies one, so nothing is counted twice."
+    )
+    return f"Experts' gradients are right at ep=1, {bench.in_words(expert)} at ep={ep_size}. {advice}"
+
+
+def _divide(answer: bench.Answer, layouts: tuple[tuple[int, int], ...]) -> list[tuple[float, ...]]:
+    def part(*arguments: object) -> float:
+        if not 0 < (value := bench.as_number(answer(*arguments))) < math.inf:
+            raise Mistake(f"A divisor must be a positive number, and yours is {value}.")
+        return value
+
+    ratios = []
+    for ep_size, steps in layouts:
+        yours, right = (_gradients(_engine(ep_size, steps, **parts)) for parts in ({"divisor": part}, {}))
+        ratios.append(tuple(bench.factor(yours[kind], right[kind]) for kind in ("dense", "expert")))
+    return ratios
+
+
+def _engine(ep_size: int, steps: int = 1, **parts: bench.Answer) -> Engine:
+    model, config = {"experts": 4, "ep_size": ep_size}, {"gradient_accumulation_steps": steps}
+    return bench.tiny_engine(2, model, None, config, **parts)
+
+
+def _gradients(engine: Engine) -> dict[str, Tensor]:
+    bench.backward(engine)
+    return _by_kind(engine, {name: safe_get_full_grad(shard.param) for name, shard in engine.shards.items()})
+
+
+def _by_kind(engine: Engine, gradients: dict[str, Tensor | None]) -> dict[str, Tensor]:
+    pieces: dict[str, list[Tensor]] = {"dense": [], "expert": []}
+    for name, gradient in gradients.items():
+        assert gradient is not None
+        pieces[engine.shards[name].kind].append(gradient.flatten())
+    return {kind: torch.cat(flat) for kind, flat in pieces.items()}
+
+
+def average_gradient(answer: bench.Answer) -> Iterator[Trial]:
+    ep_sizes = (1, 2, 4)
+    results = bench.run(_average, answer, ep_sizes, ranks=4)[0]
+    for ep_size, (dense, expert) in zip(ep_sizes, results, strict=True):
+        hint = _divisor_hint(dense, expert, 4, ep_size, 1)
+        if math.isnan(dense):
+            hint = "Dense gradients point the wrong way. Each must be summed over all ranks, in place."
+        elif math.isnan(expert):
+            hint = (
+                f"At ep={ep_size} the experts' gradients point the wrong way. Ranks hold different experts, so "
+                "sum only over those that hold this one: pass `group=holders`."
+            )
+        measured = f"dense gradients are {bench.in_words(dense)}; experts' are {bench.in_words(expert)}"
+        yield Trial(f"4 ranks, ep={ep_size}", measured, hint)
+
+
+def _average(answer: bench.Answer, ep_sizes: tuple[int, ...]) -> list[tuple[float, ...]]:
+    """Reduce plain autograd's gradients with the answer, and hold them against the engine's."""
+    ratios, everyone = [], range(dist.get_world_size())
+    for ep_size in ep_sizes:
+        engine, model = _engine(ep_size), bench.tiny_model(experts=4, ep_size=ep_size)
+        right = _gradients(engine)
+        column, _ = dist.new_subgroups_by_enumeration([list(everyone[i::ep_size]) for i in range(ep_size)])
+        model(bench.batch()).backward()
+        for name, param in model.named_parameters():
+            holders = column if engine.shards[name].kind == "expert" else dist.group.WORLD
+            returned = answer(param.grad, holders)
+            param.grad = returned if isinstance(returned, Tensor) else param.grad
+        yours = _by_kind(engine, {name: param.grad for name, param in model.named_parameters()})
+        ratios.append(tuple(bench.factor(yours[kind], right[kind]) for kind in ("dense", "expert")))
+    return ratios
