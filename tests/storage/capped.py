@@ -25,7 +25,7 @@ for path in sys.argv[2:]:
 """
 
 
-def assert_refused_under_a_memory_cap(reader, expected):
+def assert_refused_under_a_memory_cap(reader, expected, kind="TraceError"):
     """`expected` maps each path to words of its error."""
     if sys.platform != "linux":
         pytest.skip("only Linux enforces the cap")
@@ -35,6 +35,6 @@ def assert_refused_under_a_memory_cap(reader, expected):
         command, capture_output=True, check=True, timeout=120, cwd=root
     ).stdout.splitlines()
     for words, (message, grown_mib) in zip(expected.values(), map(json.loads, lines), strict=True):
-        assert message.startswith("TraceError"), message
+        assert message.startswith(kind), message
         assert words in message
         assert grown_mib < 200, message
