@@ -45,7 +45,7 @@ def refresh(shards: Iterable[Shard], batch_size: int, accelerator: Accelerator) 
 def _gather_batch(batch: Sequence[Shard]) -> None:
     first, widths = batch[0], [shard.chunk for shard in batch]
     matrix = first.whole.new_empty(first.pieces, sum(widths))
-    torch.cat([shard.piece for shard in batch], out=matrix[first.index])
+    torch.cat([shard.whole[shard.index] for shard in batch], out=matrix[first.index])
     collectives.all_gather(matrix, first.group).wait()
     torch._foreach_copy_([shard.whole for shard in batch], matrix.split(widths, dim=1))
 

@@ -36,6 +36,8 @@ class Updater:
             if "param_names" in group:
                 group["param_names"] = [shard.name for shard in shards if shard.param.requires_grad]
             group["params"] = [self._adopt(shard) for shard in shards if shard.param.requires_grad]
+            for shard in shards:  # a frozen one may have left whole tensors of initial state behind
+                optimizer.state.pop(shard.param, None)
 
     def _adopt(self, shard: Shard) -> Tensor:
         piece, accelerator = shard.piece, self._accelerator
