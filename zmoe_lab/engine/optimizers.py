@@ -52,7 +52,7 @@ def check(optimizer: torch.optim.Optimizer, model: nn.Module, on_host: bool) -> 
     if strangers := sum(id(param) not in known for param in params):
         raise ConfigError(
             f"{strangers} of the optimizer's {len(params)} parameters are not the model's. Build a new "
-            "optimizer from model.parameters(); one that an earlier engine used now holds that engine's shards."
+            "optimizer from model.parameters(); one that an engine has used now holds its shards."
         )
     if not any(param.requires_grad for param in params):
         raise ConfigError(

@@ -98,9 +98,7 @@ class ShardedModel:
             self._plan(graph)
 
         expected = self.trained if hidden else [self.trained[position] for position in graph.arrivals]
-        self.reducer.begin(
-            set(expected), sends=last or self.settings.stage >= 2, may_wait=alike and not hidden
-        )
+        self.reducer.begin(set(expected), sends=last or self.settings.stage >= 2, alike=alike, hidden=hidden)
         with ExitStack() as cleanup:
             cleanup.callback(self._end_backward)
             self._divisor_of = divisor_of

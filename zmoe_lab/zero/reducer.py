@@ -54,7 +54,7 @@ class Reducer:
         self._in_flight: deque[InFlight] = deque()
         self._unsent: list[deque[Bucket]] = []  # what this backward pass still has to send, per queue
         self._awaited: dict[Bucket, set[Shard]] = {}
-        self._may_wait = False
+        self._may_wait = self._sends_early = False
 
     def adopt(self, queues: list[list[Bucket]]) -> None:
         self.queues = queues
@@ -62,9 +62,14 @@ class Reducer:
         self._bucket_of = {shard: bucket for bucket in self.buckets for shard in bucket.columns}
         self.sums.allocate(self.buckets)
 
-    def begin(self, expected: Collection[Shard], sends: bool, may_wait: bool) -> None:
-        """Start a backward pass that will produce the `expected` gradients."""
-        self._may_wait = may_wait
+    def begin(self, expected: Collection[Shard], sends: bool, alike: bool, hidden: bool) -> None:
+        """Start a backward pass that will produce the `expected` gradients.
+
+        `alike` says that all ranks' graphs match as far as they can be seen; `hidden`, that part cannot be.
+        """
+        self._may_wait = alike and not hidden
+        # NCCL can deadlock if ranks launch on different groups in different orders.
+        self._sends_early = alike or self._accelerator.backend != "nccl"
         self._unsent = [deque(queue) for queue in self.queues] if sends else []
         self._awaited = {bucket: {s for s in bucket.columns if s in expected} for bucket in self.buckets}
 
@@ -75,7 +80,7 @@ class Reducer:
         self._awaited[bucket].discard(shard)
         if self._hooks:
             self._hooks.emit(BucketFilled(bucket.number, bucket.kind, shard.name, shard.numel))
-        for queue in self._unsent:
+        for queue in self._unsent if self._sends_early else ():
             while queue and not self._awaited[queue[0]]:
                 ready = queue.popleft()
                 self.flush(ready, "last bucket" if ready.is_last else "full")
