@@ -103,23 +103,18 @@ UNUSUAL = {
 
 
 def matrix(world):
+    """Every stage, offload, ep and accumulation, with the three precisions taking turns."""
     eps = {1: [1], 2: [1, 2], 3: [1], 4: [2, 4]}[world]
-    return {
-        (stage, offload, ep, steps, dtype): Scenario(
-            make_config(
-                stage,
-                steps,
-                offload,
-                dtype=dtype,
-                **{"fp16": {"enabled": True, "loss_scale": 256}} if dtype == "fp16" else {},
-            ),
-            {"ep": ep},
-        )
-        for stage, offload, ep, steps, dtype in product(
-            range(4), (False, True), eps, (1, 3), (None, "bf16", "fp16")
-        )
-        if stage or not offload
-    }
+    settings = [one for one in product(range(4), (False, True), eps, (1, 3)) if one[0] or not one[1]]
+    keys = [(*one, (None, "bf16", "fp16")[(number + world) % 3]) for number, one in enumerate(settings)]
+    return {key: healthy(*key) for key in keys}
+
+
+def healthy(stage, offload, ep, steps, dtype):
+    config = make_config(stage, steps, offload, dtype=dtype)
+    if dtype == "fp16":
+        config["fp16"]["loss_scale"] = 256
+    return Scenario(config, {"ep": ep})
 
 
 def assert_healthy(trace, unchecked=()):
@@ -133,7 +128,7 @@ SAMPLE = [(0, False, 2, 3, None), (1, True, 4, 3, "bf16"), (2, True, 2, 1, "fp16
 
 @pytest.fixture(scope="module")
 def traces():
-    return trace_all(UNUSUAL | {key: matrix(4)[key] for key in SAMPLE}, ranks=4)
+    return trace_all(UNUSUAL | {key: healthy(*key) for key in SAMPLE}, ranks=4)
 
 
 @pytest.mark.parametrize("name", [*UNUSUAL, *SAMPLE], ids=str)

@@ -33,10 +33,7 @@ def make_engine(version, config, ep=0, k=1):
     groups = {"params": list(model.parameters()), "name": "all"}
     groups = split(groups) if ep else [groups]
     config = copy.deepcopy(config) | {"zero_force_ds_cpu_optimizer": False}
-    settings = config.pop("optimizer")["params"]
-    optimizer = torch.optim.AdamW(groups, **settings)
-    if config.pop("own_adam", False):
-        optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(groups, **settings)
+    optimizer = torch.optim.AdamW(groups, **config.pop("optimizer")["params"])
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 

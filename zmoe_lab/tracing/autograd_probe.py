@@ -7,9 +7,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from zmoe_lab.device import Accelerator
 from zmoe_lab.tracing.chunk import Rows
-from zmoe_lab.tracing.sampling import Piece, Reading, Watchlist
+from zmoe_lab.tracing.sampling import Piece, Reading, Watchlist, readable
 
 
 @dataclass
@@ -22,17 +21,13 @@ class _Pass:
 
 
 class AutogradProbe:
-    def __init__(self, watchlist: Watchlist, accelerator: Accelerator) -> None:
-        self._watchlist, self._accelerator = watchlist, accelerator
+    def __init__(self, watchlist: Watchlist) -> None:
+        self._watchlist = watchlist
         self._hooks: dict[str, RemovableHandle] = {}
         self._seed_hook: RemovableHandle | None = None
         self._open = _Pass()  # also catches gradients outside the engine's backward, which `begin` drops
         self._passes: list[_Pass] = []
         self.watch()
-
-    @property
-    def has_passes(self) -> bool:
-        return bool(self._passes)
 
     def watch(self) -> None:
         """Hook every trainable parameter, after any hook of the user's that may change its gradient."""
@@ -49,8 +44,7 @@ class AutogradProbe:
         self.watch()
         self._open = _Pass(micro, weight)
         if loss is not None and loss.requires_grad and loss.numel() == 1:
-            with self._accelerator.unobserved():
-                self._open.loss = loss.detach().clone()
+            self._open.loss = readable(loss).clone()
             self._seed_hook = loss.register_hook(self._on_seed)
 
     def end(self) -> None:
@@ -65,17 +59,18 @@ class AutogradProbe:
             self._open.micro, self._open.seed, self._open.weight = micro, seed, weight
             self.end()
 
+    def discard_window(self) -> None:
+        self._passes = []
+
     def discard_loose(self) -> None:
         self._open = _Pass()
 
     def _on_seed(self, gradient: Tensor) -> None:
-        with self._accelerator.unobserved():
-            self._open.seed = gradient.detach().clone()
+        self._open.seed = readable(gradient).clone()
 
     def _on_gradient(self, piece: Piece, gradient: Tensor | None) -> None:
         if gradient is not None and gradient.numel() == piece.numel:
-            with self._accelerator.unobserved():
-                self._open.gradients.add(self._watchlist.whole[piece.name], gradient)
+            self._open.gradients.add(self._watchlist.whole[piece.name], gradient)
 
     def finish(self, rows: Rows | None) -> float:
         """Write the window's passes into `rows`, if given, and forget them. Returns their mean loss."""

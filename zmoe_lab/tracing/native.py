@@ -33,7 +33,10 @@ class NativeSource(Source):
 
     def _on_event(self, event: events.Event) -> None:
         recorder, engine = self._recorder, self._engine
-        if isinstance(event, events.NormComputed):
+        if isinstance(event, events.PhaseStarted) and event.phase == "backward":
+            if engine.zero.reducer.is_empty:  # loading a checkpoint starts the window again
+                recorder.autograd.discard_window()
+        elif isinstance(event, events.NormComputed):
             claims = recorder.claims
             claims.norm, claims.limit, claims.loss_scale = event.norm, event.limit, event.loss_scale
             recorder.reduced(

@@ -11,7 +11,7 @@ from torch import Tensor
 from zmoe_lab.optim import squared_norm
 from zmoe_lab.tables.rounding import FLOAT32
 from zmoe_lab.tracing.chunk import Rows
-from zmoe_lab.tracing.sampling import Piece, Reading, Spots, Watchlist
+from zmoe_lab.tracing.sampling import Piece, Reading, Spots, Watchlist, readable
 
 _ADAMS = {
     ("torch", "Adam"),
@@ -19,7 +19,9 @@ _ADAMS = {
     ("deepspeed", "DeepSpeedCPUAdam"),
     ("deepspeed", "FusedAdam"),
 }
-_STATE = ("master_before", "master_after", "m_before", "m_after", "v_before", "v_after")
+# Each reading, and its value where there was nothing to read. Moments that do not exist yet are zero.
+_COLUMNS = dict.fromkeys(("reduced", "handed", "master_before", "master_after", "m_after", "v_after"), np.nan)
+_COLUMNS |= {"m_before": 0.0, "v_before": 0.0}
 
 
 def describe_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
@@ -42,7 +44,7 @@ def describe_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> d
 
 
 def _squared(tensors: list[Tensor]) -> float | Tensor:
-    dense = [one.coalesce().values() if one.is_sparse else one.detach() for one in tensors]
+    dense = [one.coalesce().values() if one.is_sparse else one for one in tensors]
     if dense[0].is_cuda:  # stays there, so that the host does not wait in the middle of the step
         return (
             torch.stack([torch.linalg.vector_norm(one, dtype=torch.float32) for one in dense])
@@ -60,7 +62,7 @@ class OptimizerProbe:
         self._watchlist = watchlist
         self._fresh = fresh  # the engine has made no update yet, whatever its optimizer's counter says
         self._counts = np.zeros(len(watchlist), dtype=np.int64)
-        self._last_v = np.full(len(watchlist), np.nan)
+        self._last_v = np.zeros(len(watchlist))
         self._begin()
 
     def _begin(self) -> None:
@@ -81,11 +83,12 @@ class OptimizerProbe:
         for piece, gradient in gradients:
             if gradient is None or piece.stop == piece.start:
                 continue
+            self._device = gradient.device.type
+            gradient = readable(gradient)
             if gradient.numel() > piece.stop - piece.start:
                 gradient = gradient.reshape(-1)[: piece.stop - piece.start]
             self._readings["reduced"].add(self._watchlist.owned[piece.name], gradient)
             alike[piece.kind, piece.copies, gradient.device].append(gradient)
-            self._device = gradient.device.type
         self._squares += [(kind, copies, _squared(some)) for (kind, copies, _), some in alike.items()]
 
     def read_before(self, optimizer: torch.optim.Optimizer) -> None:
@@ -132,10 +135,8 @@ class OptimizerProbe:
         """Write the step into `rows`, and return what was measured for its `norms` row."""
         self.read_after()
         size = len(self._watchlist)
-        columns = {name: self._readings[name].column(size) for name in ("reduced", "handed", *_STATE)}
+        columns = {name: self._readings[name].column(size, missing) for name, missing in _COLUMNS.items()}
         columns["reduced"] *= unscale
-        for name in ("m_before", "v_before"):  # moments that do not exist yet are zero
-            columns[name] = self._readings[name].column(size, missing=0.0)
         moved = columns["master_after"] != columns["master_before"]
         updated = not skipped and (finished or bool(moved[self._readings["master_after"].seen(size)].any()))
         clip_factor = np.nan
@@ -160,7 +161,8 @@ class OptimizerProbe:
     def _count(self, columns: dict[str, np.ndarray]) -> None:
         """Count updates. The optimizer's own counter is used only where its state came from elsewhere."""
         stepped = self._group_of >= 0
-        for spots in self._watchlist.in_master.values():
+        undisturbed = np.array_equal(columns["v_before"], self._last_v) and self._last_v.any()
+        for spots in () if undisturbed else self._watchlist.in_master.values():
             at = spots.samples
             v = columns["v_before"][at]
             if stepped[at[0]] and (not v.any() or not np.array_equal(v, self._last_v[at])):

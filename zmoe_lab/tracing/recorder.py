@@ -12,7 +12,7 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from zmoe_lab.events import Event, PhaseEnded, PhaseStarted, WeightsEdited
+from zmoe_lab.events import Event, PhaseEnded, PhaseStarted
 from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tracing import outbox
 from zmoe_lab.tracing.autograd_probe import AutogradProbe
@@ -57,7 +57,7 @@ class Recorder:
 
         watchlist = Watchlist(source.pieces)
         self.timeline = Timeline(source.accelerator, source.memory, source.memory_is_cheap)
-        self.autograd = AutogradProbe(watchlist, source.accelerator)
+        self.autograd = AutogradProbe(watchlist)
         self.optimizer = OptimizerProbe(watchlist, source.fresh)
         self._gpu_times = GpuTimes(enabled=self.info.device == "cuda")
         self.step = source.step
@@ -96,8 +96,6 @@ class Recorder:
             return
         if isinstance(event, PhaseStarted):
             self._phase_started(event)
-        elif isinstance(event, WeightsEdited) and self.autograd.has_passes and not self._in_step:
-            self._whole_window = False  # loading a checkpoint, say, may throw the window's gradient away
         self.timeline.record(event)
         if isinstance(event, PhaseEnded) and event.phase == "backward":
             self.autograd.end()

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zmoe_lab.device.lab.memory import host_alias, on_lab
+
 SPREAD = 12  # elements per parameter, besides the ends of the tensor and of its shards
 
 
@@ -43,63 +45,68 @@ def watched_elements(piece: Piece) -> list[int]:
     return sorted(index for index in spread | ends if 0 <= index < piece.numel)
 
 
+def readable(tensor: Tensor) -> Tensor:
+    """`tensor` without its graph. One on `lab` is read straight from the host memory behind it."""
+    if not tensor.is_cpu and on_lab(tensor):
+        return host_alias(tensor)
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
 class Spots:
     """Some watched elements: their sample numbers, and their positions in one tensor."""
 
     def __init__(self, samples: Iterable[int], positions: Iterable[int]) -> None:
         self.samples = np.fromiter(samples, dtype=np.int64)
-        self._positions = {
-            torch.device("cpu"): torch.tensor(list(positions), dtype=torch.int64, device="cpu")
-        }
-
-    def __len__(self) -> int:
-        return len(self.samples)
+        self._positions = torch.tensor(list(positions), dtype=torch.int64, device="cpu")
+        self._on_device: Tensor | None = None
 
     def take(self, tensor: Tensor) -> Tensor:
-        """A copy of the elements, still on the tensor's device."""
-        if tensor.device not in self._positions:
-            self._positions[tensor.device] = self._positions[torch.device("cpu")].to(tensor.device)
-        tensor = tensor.detach() if tensor.requires_grad else tensor
-        return (tensor.to_dense() if tensor.is_sparse else tensor).take(self._positions[tensor.device])
+        """A copy of the elements. From a GPU it stays there."""
+        tensor = readable(tensor.to_dense() if tensor.is_sparse else tensor)
+        if tensor.is_cpu:
+            return tensor.take(self._positions)
+        if self._on_device is None:
+            self._on_device = self._positions.to(tensor.device, non_blocking=True)
+        return tensor.take(self._on_device)
 
 
 class Reading:
-    """Values taken from many tensors. They stay on their device until `column` asks for them."""
+    """Values taken from many tensors, to be fetched together once the step is over."""
 
     def __init__(self) -> None:
-        self._taken: dict[torch.device, list[tuple[np.ndarray, Tensor]]] = {}
+        self._samples: list[np.ndarray] = []
+        self._values: list[Tensor] = []
 
     def __bool__(self) -> bool:
-        return bool(self._taken)
+        return bool(self._values)
 
     def add(self, spots: Spots, tensor: Tensor | None) -> None:
-        if tensor is not None and tensor.numel() and len(spots):
-            self._taken.setdefault(tensor.device, []).append((spots.samples, spots.take(tensor)))
+        if tensor is not None and spots.samples.size and tensor.numel():
+            self._samples.append(spots.samples)
+            self._values.append(spots.take(tensor))
 
-    def _arrays(self) -> Iterable[tuple[np.ndarray, np.ndarray]]:
-        for taken in self._taken.values():
-            samples, values = zip(*taken, strict=True)
-            yield np.concatenate(samples), torch.cat(values).cpu().double().numpy()
+    def _numbers(self) -> np.ndarray:
+        values = self._values
+        if len({value.is_cpu for value in values}) > 1:  # partial offload
+            values = [value.cpu() for value in values]
+        return torch.cat(values).cpu().double().numpy()
 
     def column(self, size: int, missing: float = np.nan) -> np.ndarray:
         """The value of each sample."""
         column = np.full(size, missing)
-        for samples, values in self._arrays():
-            column[samples] = values
+        if self:
+            column[np.concatenate(self._samples)] = self._numbers()
         return column
 
     def total(self, size: int) -> np.ndarray:
         """The sum of all that was taken for each sample."""
-        column = np.zeros(size)
-        for samples, values in self._arrays():
-            column += np.bincount(samples, values, size)
-        return column
+        return np.bincount(np.concatenate(self._samples), self._numbers(), size) if self else np.zeros(size)
 
     def seen(self, size: int) -> np.ndarray:
         """Which samples were taken at all. A NaN cannot say: it may be what was read."""
         seen = np.zeros(size, dtype=bool)
-        for taken in self._taken.values():
-            seen[np.concatenate([samples for samples, _ in taken])] = True
+        if self:
+            seen[np.concatenate(self._samples)] = True
         return seen
 
 

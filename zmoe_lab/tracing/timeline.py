@@ -10,6 +10,7 @@ import torch
 from zmoe_lab import events
 from zmoe_lab.device import Accelerator
 from zmoe_lab.tracing.chunk import Row, Rows
+from zmoe_lab.tracing.sampling import readable
 
 MemoryReader = Callable[[], dict[str, dict[str, int]]]  # place -> kind -> bytes
 
@@ -65,7 +66,7 @@ class Timeline:
             handler(event)
 
     def take_rows(self) -> Rows:
-        """The rows so far. This reads the gates' counts, so call it unobserved."""
+        """The rows so far. On a GPU this waits for the gates' counts."""
         self._write_routes()
         rows = self.rows
         self._begin()
@@ -133,10 +134,9 @@ class Timeline:
         self._add("edits", parameter=event.parameter, what="weights")
 
     def _routed(self, event: events.Routed) -> None:
-        with self._accelerator.unobserved():
-            self._routes.append((self.micro, event, torch.stack([event.routed, event.kept])))
-            if len(self._routes) >= 1000:  # a long evaluation must not pile up device tensors
-                self._write_routes()
+        self._routes.append((self.micro, event, torch.stack([readable(event.routed), readable(event.kept)])))
+        if len(self._routes) >= 1000:  # a long evaluation must not pile up tensors
+            self._write_routes()
 
     def _write_routes(self) -> None:
         routes, self._routes = self._routes, []
