@@ -34,8 +34,8 @@ def test_the_engine_overlaps_only_when_asked(real):
 
 def test_scrubbing_fills_a_bucket_and_then_sends_it(healthy):
     first, second = (views.bucket_flushes(healthy, upto=upto) for upto in (1, 2))
-    assert "expert bucket 0 to 16,384 elements (the limit is 40,000); 0 of 6" in first.headline
-    assert "expert bucket 0 to 32,768 elements" in second.headline
+    assert "brings bucket 0 to 16,384 elements (the limit is 40,000); 0 of 6" in first.headline
+    assert "brings bucket 0 to 32,768 elements" in second.headline
     assert texts(first).count("not yet") == 6
     assert "not yet" not in texts(views.bucket_flushes(healthy))
 
@@ -72,9 +72,29 @@ def test_the_norm_and_the_plain_mean(healthy, broken):
     assert f"a norm of {true:.3g}, so clipping multiplies by {1.5 / true:.3g}" in headline
     assert headline.endswith(f"would give {mean:.3g}")
     assert (
-        f"reports a norm of {true / 2:.3g}, but the true norm is {true:.3g}"
+        f"uses a norm of {true / 2:.3g}, but the true norm is {true:.3g}"
         in views.norm_averaging(broken, 0).headline
     )
+
+
+def test_a_norm_that_is_not_reported_is_told_by_its_clipping(broken):
+    silent = TraceData(broken.info, broken.tables | {"norms": broken.norms.assign(reported=np.nan)})
+    assert views.norm_averaging(silent, step=0).headline == views.norm_averaging(broken, step=0).headline
+
+
+def test_a_wrong_clip_factor_from_a_right_norm(healthy):
+    trace = TraceData(healthy.info, healthy.tables | {"norms": healthy.norms.assign(clip_factor=1.0)})
+    assert (
+        views.norm_averaging(trace, step=0).headline
+        == "The engine clips by 1 where 0.452 is right for a norm of 3.32"
+    )
+
+
+def test_a_bucket_that_holds_both_kinds(healthy):
+    tables = {"fills": healthy.fills.assign(bucket=0), "buckets": healthy.buckets.query("bucket == 0")}
+    said = texts(views.bucket_flushes(TraceData(healthy.info, healthy.tables | tables)))
+    assert {"0 mixed", "shared bucket"} <= set(said)
+    assert "dense bucket" not in said
 
 
 def test_the_reduction_drawn_is_the_one_recorded(real):

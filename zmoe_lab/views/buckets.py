@@ -25,7 +25,7 @@ class Backward:
     flushes: pd.DataFrame
     fills: pd.DataFrame
     busy: tuple[np.ndarray, np.ndarray]  # when the device computed
-    has_kernels: bool  # if not, `busy` is all the time up to the last gradient
+    exact: bool  # if not, `busy` is all the time up to the last gradient
 
 
 def micro_batches(at: Selection) -> list[int]:
@@ -45,7 +45,11 @@ def backward_pass(at: Selection, micro: int | None) -> Backward:
     else:
         arrivals = fills.time_us if len(fills) else flushes.flush_us
         busy = intervals.merged([np.fmin(start, arrivals.min())], [arrivals.max()])
-    return Backward(micro, flushes.reset_index(drop=True), fills, busy, len(kernels) > 0)
+        if not at.trace.info.overlap_comm:  # backward stands still for each collective
+            busy = intervals.outside(busy, (flushes.start_us, flushes.end_us))
+    mixed = flushes.bucket.map(fills.groupby("bucket").kind.nunique()) > 1  # as DeepSpeed's can be
+    flushes = flushes.assign(kind=flushes.kind.mask(mixed, "mixed")).reset_index(drop=True)
+    return Backward(micro, flushes, fills, busy, len(kernels) > 0 or not at.trace.info.overlap_comm)
 
 
 def bucket_flushes(
@@ -91,7 +95,7 @@ def _answer(at: Selection, run: Backward) -> str:
     if not talking or not len(run.busy[0]):
         return f"{sent}. This trace does not say how long their collectives took"
     exposed = intervals.covered(*intervals.outside((flushes.start_us, flushes.end_us), run.busy))
-    hidden = "overlaps backward" if run.has_kernels else "comes before the last gradient"
+    hidden = "overlaps backward" if run.exact else "comes before the last gradient"
     return (
         f"{sent}: {style.percent(1 - exposed / talking)} of their communication {hidden}, "
         f"and {style.duration(exposed)} ({at.clock}) does not"
@@ -104,7 +108,7 @@ def _progress(run: Backward, arrived: pd.DataFrame, gone: int) -> str:
     capacity = where(run.flushes, bucket=newest.bucket).capacity.max()
     room = f" (the limit is {capacity:,})" if capacity > 0 else ""
     return (
-        f"Gradient {len(arrived)} of {len(run.fills)} brings {newest.kind} bucket {newest.bucket} to "
+        f"Gradient {len(arrived)} of {len(run.fills)} brings bucket {newest.bucket} to "
         f"{held:,} elements{room}; {gone} of {len(run.flushes)} buckets sent. It is {newest.parameter}"
     )
 
@@ -136,15 +140,18 @@ def _draw_timeline(sheet: Sheet, at: Selection, run: Backward, upto: int, gone: 
     fills = run.fills.assign(time_ms=ms(run.fills.time_us), arrived=np.arange(len(run.fills)) < upto)
     last_fill = flushes.bucket.map(fills.groupby("bucket").time_us.max())
     leaves = pd.Series(ms(np.fmax(flushes.flush_us, last_fill)), flushes.bucket).groupby(level=0).max()
-    kinds = sorted(fills.kind.unique())
-    lane_height, wire = 136 / max(1, len(kinds)), plot.bottom - 32
-    for row, kind in enumerate(kinds):
+    fills["level"] = fills.groupby("bucket").numel.cumsum()
+    shared = (flushes.kind == "mixed").any()
+    lanes = {"shared": fills} if shared else {str(kind): rows for kind, rows in fills.groupby("kind")}
+    lane_height, wire = 136 / max(1, len(lanes)), plot.bottom - 32
+    for row, (name, rows) in enumerate(lanes.items()):
         lane = Plot(sheet, plot.left, plot.top + 30 + row * lane_height, plot.width, lane_height - 12, limits)
-        _draw_fills(lane, kind, fills, leaves, flushes.capacity.max(), float(ms(now)))
+        _draw_fills(lane, name, rows, leaves, flushes.capacity.max(), float(ms(now)))
 
     _draw_collectives(plot, flushes, gone, plot.x(ms(flushes.start_us)), plot.x(ms(flushes.end_us)), wire)
     exposed = intervals.outside((flushes.start_us[gone], flushes.end_us[gone]), run.busy)
     plot.stretches(ms(exposed[0]), ms(exposed[1]), wire + 24, wire + 29, RED)
+    kinds = sorted({*fills.kind.unique(), *flushes.kind.unique()})
     sheet.legend(RIGHT, TOP + 2, {kind: kind_color(kind) for kind in kinds} | {"not overlapped": RED})
     plot.x_axis(f"{at.clock} time since backward began (ms)")
     if np.isfinite(now):
@@ -173,16 +180,14 @@ def _draw_collectives(
 
 
 def _draw_fills(
-    lane: Plot, kind: str, fills: pd.DataFrame, leaves: pd.Series, capacity: int, now: float
+    lane: Plot, name: str, fills: pd.DataFrame, leaves: pd.Series, capacity: int, now: float
 ) -> None:
     """Each gradient is a stripe that lies in its bucket from its arrival until the bucket leaves."""
-    sheet, color = lane.sheet, kind_color(kind)
-    fills = where(fills.assign(level=fills.groupby("bucket").numel.cumsum()), kind=kind)
-    fullest = max(1, fills.level.max())
+    sheet, fullest = lane.sheet, max(1, fills.level.max())
     in_sight = 0 < capacity <= 4 * fullest
     lane.ylim = (0, max(fullest, capacity) if in_sight else fullest)
     middle = lane.top + lane.height / 2
-    sheet.text(LEFT, middle - 15, f"{kind} bucket", room=110)
+    sheet.text(LEFT, middle - 15, f"{name} bucket", room=110)
     scale = f"limit {capacity:,}" if in_sight else f"up to {fullest:,}"
     sheet.text(LEFT, middle + 1, scale, size=11, color=MUTED, room=112)
     sheet.text(LEFT, middle + 15, "elements", size=11, color=MUTED)
@@ -194,7 +199,9 @@ def _draw_fills(
     sheet.boxes(left, right, tops, bottoms, RULE)
     so_far = np.where(fills.arrived, np.minimum(right, np.maximum(lane.x(now), left + 3)), np.nan)
     stripe = np.cumsum(tops - bottoms < -1.5)  # one too thin to see takes its neighbour's shade
-    sheet.boxes(left, so_far, tops, bottoms, np.where(stripe % 2, color, tint(color, 0.6)).tolist())
+    shades = {kind: (tint(kind_color(kind), 0.6), kind_color(kind)) for kind in fills.kind.unique()}
+    colors = [shades[kind][number % 2] for kind, number in zip(fills.kind.tolist(), stripe, strict=True)]
+    sheet.boxes(left, so_far, tops, bottoms, colors)
     departures = np.unique(right[fills.arrived & (right <= lane.x(now))])
     sheet.rules(departures, departures, lane.top + 2, lane.bottom + 5, INK)
     sheet.dots(departures, np.full(len(departures), lane.bottom + 5), INK, marker="v")

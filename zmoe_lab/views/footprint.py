@@ -120,7 +120,7 @@ def _itemsize(dtype: str) -> int:
 
 def _draw_formula(sheet: Sheet, at: Selection, places: dict[str, pd.DataFrame]) -> None:
     left, top = 668, TOP + 26
-    sheet.title(left, TOP, "Beside the formula", "after the step")
+    sheet.title(left, TOP, "Beside the formula")
     expected = formula(at)
     if not expected:
         sheet.notice(
@@ -131,8 +131,11 @@ def _draw_formula(sheet: Sheet, at: Selection, places: dict[str, pd.DataFrame]) 
             "The formula needs the stage and the parameters, which this trace lacks.",
         )
         return
-    last = {place: held(rows).iloc[-1] for place, rows in places.items() if len(rows)}
-    measured = {(place, kind): last[place][kind] if place in last else 0 for place, kind in expected}
+    measured = dict.fromkeys(expected, 0)
+    for place, kind in expected:
+        if len(readings := held(places[place])[kind]):
+            # Gathered weights come and go, so parameters are read at their least.
+            measured[place, kind] = readings.min() if kind == "parameters" else readings.max()
     shown = [key for key in expected if expected[key] or measured[key]]
     plot = Plot(sheet, left, top, 170, 0, span(list(expected.values()), list(measured.values()), margin=0))
     for row, (place, kind) in enumerate(shown):

@@ -16,41 +16,55 @@ from zmoe_lab.views.style import GREEN, GREY, INK, KINDS, MUTED, PINK, RED, coun
 
 QUESTION = "Norm averaging: how do per-rank norms become one clip factor?"
 _MOST_REDUCTIONS = 4
+_EPSILON = 1e-6  # what engines add to the norm before dividing by it
 
 
 def norm_averaging(trace: TraceData, step: int | None = None, rank: int | None = None) -> Picture:
     """Each rank's share of the squared norm, the reductions that join them, and the result."""
     at = select(trace, step, rank)
-    mine = at.rows("norms")
-    if mine.empty:
+    if at.rows("norms").empty:
         return at.nothing(QUESTION, "norms", "No optimizer step finished, so no norm was taken.")
-    rows, row = at.all_ranks("norms").sort_values("rank"), mine.iloc[-1]
+    rows = _judged(at.all_ranks("norms").sort_values("rank"), norm_tolerance(at.trace.info))
+    row, wrong = where(rows, rank=at.rank).iloc[-1], rows[rows.norm_is_off | rows.clip_is_off]
     plain_mean = float(np.sqrt(rows.dense_sq.fillna(0) + rows.expert_sq.fillna(0)).mean())
-    off = (rows.reported - rows.true).abs() > norm_tolerance(at.trace.info) * rows.true
 
     sheet = Sheet(QUESTION, 670)
     shares = Plot(sheet, 82, TOP + 46, 290, 196, ylim=(-len(rows) + 0.5, 0.5))
     _draw_shares(shares, at, rows)
     _draw_reductions(shares, at, rows["rank"].tolist())
-    _draw_result(sheet, row, plain_mean, wrong=bool(off[mine.index[-1]]))
-    _draw_history(sheet, at)
-    return sheet.finish(_answer(rows, row, plain_mean, rows[off]), at.footer(), alarm=off.any())
+    _draw_result(sheet, row, plain_mean)
+    _draw_history(sheet, at, norm_tolerance(at.trace.info))
+    headline = _fault(rows, wrong, at.rank) if len(wrong) else _answer(rows, row, plain_mean)
+    return sheet.finish(headline, at.footer(), alarm=len(wrong) > 0)
 
 
-def _answer(rows: pd.DataFrame, row: pd.Series, plain_mean: float, wrong: pd.DataFrame) -> str:
-    if len(wrong):
-        row = row if row["rank"] in wrong["rank"].to_numpy() else wrong.iloc[0]
-        who = (
-            "The engine"
-            if wrong.reported.nunique() == 1 and len(wrong) == len(rows)
-            else f"Rank {row['rank']}"
-        )
-        answer = f"{who} reports a norm of {number(row.reported)}, but the true norm is {number(row.true)}"
-        if row.limit > 0 and row.true > 0 and not math.isnan(row.clip_factor):
-            right = min(1, row.limit / row.true)
-            if not math.isclose(right, row.clip_factor, rel_tol=0.005):
-                answer += f", so it clips by {number(row.clip_factor)} where {number(right)} is right"
-        return answer
+def _judged(rows: pd.DataFrame, tolerance: float) -> pd.DataFrame:
+    """With the norm that the engine `used`, the `right` clip factor, and whether each is off."""
+    clips = rows.limit > 0
+    # An engine that does not report its norm gives it away whenever it clips.
+    clipped = clips & (rows.clip_factor > 0) & (rows.clip_factor < 1 - tolerance)
+    used = rows.reported.fillna((rows.limit / rows.clip_factor - _EPSILON).where(clipped))
+    right = (rows.limit / (rows.true.fillna(used) + _EPSILON)).clip(upper=1).where(clips, 1.0)
+    return rows.assign(
+        used=used,
+        right=right,
+        norm_is_off=(used - rows.true).abs() > tolerance * rows.true + 2 * _EPSILON,
+        clip_is_off=(rows.clip_factor - right).abs() > 2 * tolerance * right,
+    )
+
+
+def _fault(rows: pd.DataFrame, wrong: pd.DataFrame, rank: int) -> str:
+    row = wrong.iloc[int(np.argmax(wrong["rank"] == rank))]
+    alike = len(wrong) == len(rows) and np.allclose(wrong.used, row.used, rtol=1e-3, equal_nan=True)
+    who = "The engine" if alike else f"Rank {row['rank']}"
+    clips = f"clips by {number(row.clip_factor)} where {number(row.right)} is right"
+    if not row.norm_is_off:
+        return f"{who} {clips} for a norm of {number(np.fmax(row.used, row.true))}"
+    effect = f", so it {clips}" if row.clip_is_off else ""
+    return f"{who} uses a norm of {number(row.used)}, but the true norm is {number(row.true)}{effect}"
+
+
+def _answer(rows: pd.DataFrame, row: pd.Series, plain_mean: float) -> str:
     norm = row.true if math.isnan(row.reported) else row.reported
     if not math.isfinite(norm):
         return "This step has no finite norm, so it has no clip factor either"
@@ -144,11 +158,12 @@ def _draw_reductions(shares: Plot, at: Selection, ranks: list[int]) -> None:
     sheet.arrow(left + width + 4, left + width + 30, shares.top + shares.height / 2)
 
 
-def _draw_result(sheet: Sheet, row: pd.Series, plain_mean: float, wrong: bool) -> None:
+def _draw_result(sheet: Sheet, row: pd.Series, plain_mean: float) -> None:
     left = 704
     sheet.title(left, TOP, "3  One norm", "the root of the sum")
+    implied = math.isnan(row.reported) and not math.isnan(row.used)
     bars = [
-        ("the engine's", row.reported, RED if wrong else GREEN),
+        ("the engine's" + ", told by its clipping" * implied, row.used, RED if row.norm_is_off else GREEN),
         ("true: each element counted once", row.true, INK),
         ("a plain mean of the ranks' norms", plain_mean, GREY),
     ]
@@ -158,24 +173,25 @@ def _draw_result(sheet: Sheet, row: pd.Series, plain_mean: float, wrong: bool) -
         sheet.text(left, y, name)
         sheet.boxes(left, end, y + 11, y + 29, color)
         sheet.text(end + 6, y + 20, "not recorded" if math.isnan(value) else number(value), bold=True)
-    color = RED if wrong else GREEN
+    color = RED if row.clip_is_off else GREY if math.isnan(row.clip_factor + row.right) else GREEN
     sheet.card(left, TOP + 188, RIGHT - left, 76, tint(color, 0.14), color)
     middle = (left + RIGHT) / 2
     factor = "no clip factor" if math.isnan(row.clip_factor) else f"clip factor {number(row.clip_factor)}"
     sheet.text(middle, TOP + 214, factor, size=19, bold=True, align="center", room=RIGHT - left - 8)
     rule = f"min(1, limit {number(row.limit)} ÷ norm)" if row.limit > 0 else "clipping is off"
-    sheet.text(middle, TOP + 243, f"measured; {rule}", align="center", room=RIGHT - left - 8)
+    note = f"{number(row.right)} would be right" if row.clip_is_off else rule
+    sheet.text(middle, TOP + 243, f"measured; {note}", align="center", room=RIGHT - left - 8)
 
 
-def _draw_history(sheet: Sheet, at: Selection) -> None:
-    rows = where(at.trace.norms, rank=at.rank)
+def _draw_history(sheet: Sheet, at: Selection, tolerance: float) -> None:
+    rows = _judged(where(at.trace.norms, rank=at.rank), tolerance)
     limit = rows.limit.max()
-    steps, highest = step_span(rows.step), span(rows.reported, rows.true)[1]
+    steps, highest = step_span(rows.step), span(rows.used, rows.true)[1]
     near = bool(0 < limit < 3 * highest)
-    norms = Plot(sheet, 68, 446, 520, 146, steps, span(rows.reported, rows.true, [limit] * near))
+    norms = Plot(sheet, 68, 446, 520, 146, steps, span(rows.used, rows.true, [limit] * near))
     norms.y_axis("Over steps", "L2 norm")
     norms.cursor(at.step)
-    norms.curve(rows.step, rows.reported, GREEN, 4)
+    norms.curve(rows.step, rows.used, GREEN, 4)
     norms.curve(rows.step, rows.true, INK, 1.2)
     if near:
         norms.level(limit, RED)

@@ -88,8 +88,12 @@ def sync_timeline(
     sheet.title(LEFT, TOP, f"Rank {at.rank}")
     sheet.legend(RIGHT, TOP, {"host runs Python": RULE, "host computes": MUTED, "host waits": RED})
     _draw_phases(plot, at, zero, "host is in", ["start_us", "end_us"], plot.top)
-    _draw_phases(plot, at, zero, "device is in", ["device_start_us", "device_end_us"], plot.top + 160)
+    if at.trace.info.device != "cpu":
+        _draw_phases(plot, at, zero, "device is in", ["device_start_us", "device_end_us"], plot.top + 160)
     _draw_lanes(plot, mine, plot.top + 46, 28)
+    for index, table in enumerate(("kernels", "collectives", "transfers")):
+        if table in ("kernels", *at.trace.info.lacks) and not (mine.lane == index).any():
+            sheet.text(plot.left + 8, plot.top + 85 + 28 * index, style.UNRECORDED, size=11, color=MUTED)
     own = where(at.rows("kernels"), stream="host")
     plot.stretches(
         (own.start_us - zero) / 1e3, (own.end_us - zero) / 1e3, plot.top + 46, plot.top + 69, MUTED
