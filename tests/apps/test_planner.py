@@ -96,9 +96,16 @@ def test_the_headline_names_the_first_stage_that_fits():
         {"model": 1, "ranks": 1},
         {"model": "7.5B", "ranks": 64, "device_gb": 120},
         {"model": "999.9T", "ranks": 2**20, "offload": "optimizer", "accumulation_steps": 999},
-        {"model": "47B", "ranks": 3000, "expert_parameters": "45B", "ep_size": 8, "offload": "all", "device_gb": 80},
+        {
+            "model": "47B",
+            "ranks": 3000,
+            "expert_parameters": "45B",
+            "ep_size": 8,
+            "offload": "all",
+            "device_gb": 80,
+        },
     ],
-)  # fmt: skip
+)
 def test_no_label_overlaps_or_is_cut_off(options):
     figure = zl.plan(**options).figure
     labels = [

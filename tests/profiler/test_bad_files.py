@@ -119,8 +119,8 @@ def test_the_parser_agrees_with_json_wherever_chunks_end(events, info, chunk, in
     assert json.dumps([parsed, header]) == json.dumps([events, {"distributedInfo": info}])
 
 
-KEYS = ["name", "cat", "ts", "dur", "tid", "args", "correlation", "stream", "bytes", "Input Dims", "Input type",
-        "Collective name", "dtype", "In msg nelems", "Process Group Ranks", "Group size"]  # fmt: skip
+KEYS = ["name", "cat", "ts", "dur", "tid", "args", "correlation", "stream", "bytes", "Input Dims",
+        "Input type", "Collective name", "dtype", "In msg nelems", "Process Group Ranks", "Group size"]  # fmt: skip
 
 
 @quick

@@ -18,8 +18,17 @@ def test_a_step_fills_each_table():
         ("backward", 400, 600, 470, 770),
     ]
     assert rows(trace.syncs, "step", "phase", "op", "stream", "start_us", "duration_us", "site", "code") == [
-        (7, "forward", "cudaStreamSynchronize", "compute", 38, 186.5, "moe/gate.py:41", "aten::item in forward()")
-    ]  # fmt: skip
+        (
+            7,
+            "forward",
+            "cudaStreamSynchronize",
+            "compute",
+            38,
+            186.5,
+            "moe/gate.py:41",
+            "aten::item in forward()",
+        )
+    ]
     assert rows(trace.transfers, "direction", "bytes", "blocking", "issue_us") == [("to_host", 4, True, 32)]
     assert rows(trace.kernels, "name", "stream", "issue_us", "end_us") == [("gemm", "compute", 10, 220)]
     assert rows(trace.collectives, "phase", "op", "numel", "bytes", "dtype", "issue_us", "end_us") == [
@@ -56,11 +65,16 @@ def test_micro_batches_are_counted_and_logging_is_no_forward_pass():
         ("_reduce_scatter_base", {"Process Group Name": "5"}, ("reduce_scatter", 4, 8, "0,1")),
         (
             "all_to_allv",
-            {"Process Group Ranks": "[0, ..., 6]", "Global rank start": 0, "Global rank stride": 3, "Group size": 3},
+            {
+                "Process Group Ranks": "[0, ..., 6]",
+                "Global rank start": 0,
+                "Global rank stride": 3,
+                "Group size": 3,
+            },
             ("all_to_all", 4, 8, "0,3,6"),
         ),
     ],
-)  # fmt: skip
+)
 def test_sizes_and_groups_come_from_the_kernels_record(name, group, expected):
     record = {"Collective name": name, "In msg nelems": 4, "Out msg nelems": 8, "dtype": "BFloat16", **group}
     kernel = event("kernel", "ncclDevKernel_Generic", 0, 5, **record)
