@@ -14,6 +14,7 @@ import time
 import urllib.error
 import urllib.request
 import venv
+import zipfile
 from pathlib import Path
 
 import psutil
@@ -32,9 +33,10 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def clone(tmp_path_factory):
-    """A repository of the tracked files as they are now, with nothing built."""
+    """A repository of the source files as they are now, with nothing built."""
     folder = tmp_path_factory.mktemp("clone")
-    for name in run("git", "ls-files", "-z", cwd=REPOSITORY).split("\0"):
+    names = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=REPOSITORY)
+    for name in names.split("\0"):
         if (REPOSITORY / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(REPOSITORY / name, folder / name)
@@ -100,6 +102,12 @@ def wait_for_server(installation, server):
                 return json.loads(text)
         time.sleep(0.2)
     pytest.fail(f"JupyterLab ended with {server.returncode}")
+
+
+def test_the_wheel_holds_every_file_of_the_package(clone, sources):
+    tracked = run("git", "ls-files", "zmoe_lab", cwd=clone).splitlines()
+    with zipfile.ZipFile(sources["wheel"]) as wheel:
+        assert set(tracked) - set(wheel.namelist()) == set()
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
