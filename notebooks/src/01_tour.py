@@ -166,11 +166,12 @@ broken = zl.launch(train_briefly, zl.Parts(divisor=wrong_divisor), ranks=4)
 course.say(f"""
     After one update the loss is **{broken.trace.steps.query("step == 1").loss.mean():.4f}**. In the healthy
     run it was **{losses.loc[1].mean():.4f}**. You would never notice, but `zl.diagnose` does:
+
+    > {zl.diagnose(broken.trace).errors[0].message}
 """)
-zl.diagnose(broken.trace)
 
 # %% [markdown]
-# You will mend that divisor yourself in lesson 6. For comparison, here is the healthy run:
+# You will mend that divisor yourself in lesson 6. Here is the whole report on the healthy run:
 
 # %%
 zl.diagnose(run.trace)

@@ -12,6 +12,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # Lessons name a topic, so the code behind it is free to move.
 TOPICS = {
     "step": ("engine.engine:Engine._apply_gradients",),
+    "backward": ("engine.engine:Engine.backward",),
     "all_reduce": ("comm.collectives:all_reduce",),
     "chunks": ("zero.shard:Shard.padded",),
     "gradient_hook": ("zero.model:ShardedModel._on_gradient",),
@@ -19,13 +20,9 @@ TOPICS = {
     "bucket_flush": ("zero.reducer:Reducer.fill", "zero.reducer:Reducer.flush"),
     "balance_loss": ("moe.gate:balance_loss",),
     "all_to_all": ("moe.dispatch:AllToAll",),
-    "gate": ("moe.gate:top_k_gate",),
     "division": ("zero.buckets:Load.add",),
-    "divisor": ("zero.reducer:divisor",),
     "norm_share": ("zero.norm:NormShare",),
     "norm": ("zero.norm:global_norm", "zero.norm:clip_factor"),
-    "offload": ("zero.sums:GradientSums._receive_on_host", "zero.sums:GradientSums.settle"),
-    "adam": ("engine.plain_adam:adam_step",),
     "adam_kernel": ("kernel.h:adam_lanes",),
     "engine_wait": ("engine.engine:Engine._global_norm",),
     "gather": ("zero.gather:Gatherer.start", "zero.gather:Gatherer.empty"),

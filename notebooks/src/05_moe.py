@@ -1,0 +1,196 @@
+# %% [markdown]
+# # 5. Mixture of experts
+#
+# **Goal:** follow a token to its expert and back, and understand capacity, balance and expert parallelism.
+# **Length:** 40 minutes.
+#
+# In a transformer, every token goes through the same feed-forward network. A **mixture of experts** (MoE)
+# has several such networks, the **experts**, and sends each token to only `k` of them. The model gains
+# parameters while the work per token stays about the same.
+
+# %%
+import math
+
+import pandas as pd
+import torch
+
+import zmoe_lab as zl
+from zmoe_lab import course
+from zmoe_lab.models import GPT, GPTConfig, Text
+
+# %% [markdown]
+# ## Routing
+#
+# A small linear layer, the **router**, gives each token a score for each expert. The **gate** turns scores into
+# choices. Here are eight tokens and four experts, with k = 1. No ranks yet.
+
+# %%
+torch.manual_seed(0)
+layer = zl.MoE(
+    hidden_size=16, expert=torch.nn.Linear(16, 16), num_experts=4, k=1, min_capacity=1, use_rts=False
+)
+tokens = torch.randn(8, 16)
+
+probabilities = layer.gate(tokens).softmax(dim=1).detach()
+table = pd.DataFrame(probabilities.numpy()).rename_axis(index="token", columns="expert")
+table.assign(choice=probabilities.argmax(dim=1).numpy()).round(2)
+
+# %% [markdown]
+# A token's output is its expert's output **times that probability**. A choice has no gradient, so this
+# product is how the loss teaches the router.
+#
+# ## Capacity
+#
+# Accelerators like shapes that are known in advance. So each expert gets a fixed number of **slots**, its
+# **capacity**. Eight tokens over four experts is a fair share of two each. Tokens queue in order, and those
+# that find the slots full are **dropped**.
+#
+# > **Predict.** From the `choice` column, which tokens will be dropped? What will the layer output for them?
+
+# %%
+output, balance_loss, counts = layer(tokens)
+dropped = (output == 0).all(dim=1).nonzero().flatten().tolist()
+course.say(f"""
+    The experts were chosen **{counts.tolist()}** times. The output is all zeros for tokens **{dropped}**.
+    They are not lost: the residual connection carries them past this layer unchanged.
+""")
+
+# %% [markdown]
+# ## Exercise: how many slots?
+#
+# The **capacity factor** buys room for an uneven load: at 1.25, each expert has a quarter more slots than its
+# fair share. More slots mean fewer drops, but empty slots are computed and sent like full ones.
+
+
+# %%
+def capacity(tokens, experts, k, factor):
+    """Return each expert's slots: its fair share of all the choices, times `factor`, rounded up."""
+    # BEGIN SOLUTION
+    return math.ceil(tokens * k / experts * factor)
+    # END SOLUTION
+
+
+course.check("capacity", capacity)
+
+# %% [markdown]
+# ## Expert parallelism
+#
+# Experts are many, so they are spread over ranks. With `ep_size=2`, two ranks hold one full set between them.
+# Four ranks then form a grid:
+#
+# | | holds experts 0 and 1 | holds experts 2 and 3 |
+# |---|---|---|
+# | **a row trades tokens** | rank 0 | rank 1 |
+# | **a row trades tokens** | rank 2 | rank 3 |
+#
+# The weights stay where they are and the tokens travel, by all-to-all. The ranks of a column are the **holders**
+# of the same experts. Everything that is not an expert is **dense**, and all ranks hold it.
+#
+# > **Predict.** How many all-to-alls does one MoE layer need in one training step?
+
+# %%
+text = Text()
+
+
+def train(steps, balance_weight=0.01, favour=0.0):
+    torch.manual_seed(0)
+    shape = GPTConfig(
+        text.vocab_size, 32, 32, layers=1, experts=4, ep_size=2, k=1, balance_weight=balance_weight
+    )
+    model = GPT(shape)
+    with torch.no_grad():  # for later: tilt the router towards expert 0
+        model.blocks[0].norm2.bias += favour
+        model.blocks[0].mlp.gate.weight[0] += favour / 2
+    config = {
+        "train_micro_batch_size_per_gpu": 8,
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-2}},
+        "zero_optimization": {"stage": 2},
+    }
+    engine, *_ = zl.initialize(model=model, config=config)
+    with zl.trace(engine):
+        for batch in text.batches(steps, context=32):
+            engine.backward(engine(batch.to(engine.device)))
+            engine.step()
+
+
+run = zl.launch(train, 1, ranks=4, device="lab")
+calls = run.trace.collectives.query("rank == 0 and op in ['all_to_all', 'reduce_scatter']")
+calls[["phase", "op", "label", "group_ranks"]]
+
+# %% [markdown]
+# Four: out and back in forward, and the same way in reverse for the gradients. See, too, that rank 0 trades
+# tokens with its row, but sums its experts' gradients with its column. Lesson 6 turns on that.
+
+# %%
+zl.views.routing(run.trace)
+
+# %% [markdown]
+# The backward pass of an all-to-all is just another all-to-all:
+
+# %%
+course.source("all_to_all")
+
+# %% [markdown]
+# ## Break it: collapse
+#
+# An expert that gets more tokens learns faster, so the router likes it more, so it gets more tokens. We give
+# expert 0 a head start and train twice, with and without a **balance loss**, an extra term that punishes an
+# uneven load.
+#
+# > **Predict.** Without the balance loss, does the router recover by itself?
+
+# %%
+runs = {
+    f"balance_weight={weight}": zl.launch(train, 25, weight, 0.3, ranks=2, device="cpu")
+    for weight in (0, 0.1)
+}
+
+totals = {name: run.trace.routing.groupby("step")[["dropped", "routed"]].sum() for name, run in runs.items()}
+lost = pd.DataFrame({name: 100 * total.dropped / total.routed for name, total in totals.items()})
+lost.plot(ylabel="tokens dropped, %", ylim=(0, None), figsize=(8, 3))
+course.say(f"""
+    At the last step, **{lost.iloc[-1, 0]:.0f}%** of tokens are dropped without the balance loss, and
+    **{lost.iloc[-1, 1]:.0f}%** with it.
+""")
+
+# %% [markdown]
+# Counts have no gradient, so the balance loss needs a trick. It multiplies each expert's load by its mean
+# probability, and the gradient then lowers the probability of whichever experts are busy.
+
+# %%
+course.source("balance_loss")
+
+# %% [markdown]
+# ## Exercise: write the gate
+#
+# Your gate goes into the real layer, on real ranks, with k = 1. `logits` has shape [tokens, experts]. Return
+# three tensors, each of shape [tokens, 1]:
+#
+# - `experts`: each token's best expert.
+# - `weights`: that expert's softmax probability.
+# - `kept`: True for the first `capacity` tokens that chose each expert.
+#
+# A loop is fine. For a way without one, try `cumsum` on a one-hot matrix of the choices.
+
+
+# %%
+def top1_gate(logits, k, capacity):
+    """Return (experts, weights, kept)."""
+    # BEGIN SOLUTION
+    weights, experts = logits.softmax(dim=1).max(dim=1, keepdim=True)
+    chosen = experts == torch.arange(logits.shape[1], device=logits.device)
+    place_in_queue = chosen.cumsum(dim=0).gather(1, experts)  # the first token's is 1
+    return experts, weights, place_in_queue <= capacity
+    # END SOLUTION
+
+
+course.check("top1_gate", top1_gate)
+
+# %% [markdown]
+# ## What to keep
+#
+# - The router learns through the gate's weights, and through the balance loss.
+# - Capacity trades dropped tokens against wasted slots. Watch the drop rate: the loss will not show it.
+# - Tokens travel along a row of the grid. An expert's gradient is summed down a column.
+#
+# Next: [6. Gradient scaling](06_gradient_scaling.ipynb)

@@ -1,0 +1,197 @@
+# %% [markdown]
+# # 10. Inside ZeRO-3
+#
+# **Goal:** learn where the weights are when a parameter is empty, read and write them safely, and prune a model
+# that no rank has. **Length:** 40 minutes.
+#
+# At stage 3 a rank keeps only its own chunk of each weight. Yet a matrix product needs the whole matrix. We will
+# keep four ranks alive, as in lesson 2, and poke at a model between its steps.
+
+# %%
+import pandas as pd
+import torch
+
+import zmoe_lab as zl
+from zmoe_lab import course
+
+ranks = zl.Ranks(4)
+
+# %%
+# %%ranks
+import torch
+
+import zmoe_lab as zl
+from zmoe_lab.models import GPT, GPTConfig, Text
+
+text = Text()
+config = {
+    "train_micro_batch_size_per_gpu": 8,
+    "optimizer": {"type": "AdamW", "params": {"lr": 0.01}},
+    "zero_optimization": {
+        "stage": 3,
+        "stage3_param_persistence_threshold": 200,  # smaller tensors are not worth sharding, and stay whole
+        "stage3_prefetch_bucket_size": 0,  # gather nothing early
+        "stage3_max_reuse_distance": 0,  # keep nothing for later
+    },
+}
+torch.manual_seed(0)
+model = GPT(GPTConfig(text.vocab_size, context=32, width=32, layers=1))
+engine, *_ = zl.initialize(model=model, config=config)
+weight = model.blocks[0].mlp.up.weight
+batch = text.batches(1, context=32)[0].to(device)
+
+# %% [markdown]
+# ## The empty parameter
+#
+# > **Predict.** `weight` was built as a 128 × 32 matrix. What is its shape now?
+
+# %%
+# %%ranks
+weight.shape, zl.safe_get_shape(weight), zl.safe_get_local_fp32_param(weight).shape
+
+# %% [markdown]
+# The parameter is an empty **placeholder**. The engine remembers its true shape, and keeps this rank's quarter
+# somewhere else, flat.
+#
+# ## Gather, use, release
+#
+# Just before a module runs, the ranks all-gather its weights. Just after, they free them. Let us listen to one
+# forward pass and one backward pass.
+#
+# > **Predict.** How many times is each weight gathered? How much of the model is whole at the worst moment?
+
+# %%
+# %%ranks
+heard = []
+stop_listening = engine.subscribe(heard.append)
+engine.backward(engine(batch))
+stop_listening()
+
+signs = {zl.events.ParameterGathered: +1, zl.events.ParameterReleased: -1}
+moves = [(event.parameter, signs[type(event)] * event.numel) for event in heard if type(event) in signs]
+
+# %%
+moves = pd.DataFrame(ranks["moves"][0], columns=["parameter", "change"])  # rank 0's list
+whole = moves.change.cumsum()
+whole.plot(
+    drawstyle="steps-post", figsize=(8, 2.6), xlabel="gathers and releases, in order", ylabel="whole elements"
+)
+
+gathers = moves.query("change > 0")
+course.say(f"""
+    **{gathers.parameter.nunique()}** weights were gathered **{len(gathers)}** times: on the way forward, and again in
+    reverse order on the way back. Of their **{gathers.drop_duplicates("parameter").change.sum():,}** elements, at most
+    **{whole.max():,}** were whole at once.
+""")
+
+# %% [markdown]
+# Real runs **prefetch** the next weights while the present ones compute, which hides the wait and costs a little
+# memory. Here are the two moves. Releasing has a twist: autograd still refers to the weight, so the engine keeps
+# the tensor and takes away the memory underneath it.
+
+# %%
+course.source("gather")
+
+# %% [markdown]
+# ## Break it
+#
+# Any code that touches weights or gradients *outside* forward and backward now has a problem: logging, weight
+# averaging, saving, pruning. We have run backward and not yet stepped, so there should be a gradient.
+#
+# > **Predict.** What are `weight.grad` and `weight.norm()`?
+
+# %%
+# %%ranks
+if rank == 0:
+    print("weight.grad is", weight.grad)
+    try:
+        weight.norm()
+    except RuntimeError as error:
+        print(error)
+
+# %% [markdown]
+# This engine refuses. A plain empty tensor, which is what DeepSpeed leaves there, would answer 0 without a
+# murmur. The **accessors** are the way through, and they work at every stage:
+#
+# | Call | Gives | Who must call it |
+# |---|---|---|
+# | `zl.safe_get_full_fp32_param(p)` | A copy of the whole master weight | All ranks |
+# | `zl.safe_get_full_grad(p)` | A copy of the whole gradient, between `backward` and `step` | All ranks |
+# | `zl.safe_set_full_fp32_param(p, value)` | Sets the master and every working copy | All ranks |
+# | `zl.safe_get_local_fp32_param(p)`, `zl.safe_get_local_grad(p)` | This rank's flat chunk | Any rank |
+# | `with zl.GatheredParameters([p]):` | `p` itself, whole for a while | All ranks |
+#
+# The "full" ones are collectives in disguise. Never put one under `if rank == 0`.
+
+# %%
+# %%ranks
+full, grad = zl.safe_get_full_fp32_param(weight), zl.safe_get_full_grad(weight)
+engine.step()
+f"weight norm {full.norm():.4f}, gradient norm {grad.norm():.4f}"
+
+# %% [markdown]
+# ## Exercise: SNIP scores
+#
+# **Pruning** sets the least useful weights to zero. Which are those? Setting a weight $w$ to zero changes the loss
+# by about $-w \cdot g$, where $g$ is its gradient. So the method called **SNIP** scores each weight by
+# $|w \cdot g|$. Without ZeRO, that is `(param * param.grad).abs()`. Make it work at stage 3.
+
+
+# %%
+def snip_scores(param):
+    """Return the scores in the parameter's true shape. All ranks call this between backward and step."""
+    # BEGIN SOLUTION
+    return (zl.safe_get_full_fp32_param(param) * zl.safe_get_full_grad(param)).abs()
+    # END SOLUTION
+
+
+course.check("snip_scores", snip_scores)
+
+# %% [markdown]
+# ## Exercise: prune
+#
+# Now write. The zeros must reach the fp32 **master**: if they reached only a working copy, the next step would
+# bring the old weights back.
+
+
+# %%
+def prune_lowest(param, scores, count):
+    """Zero the `count` weights with the lowest scores. `scores` has the true shape, and no ties."""
+    # BEGIN SOLUTION
+    threshold = scores.flatten().kthvalue(count).values
+    weights = zl.safe_get_full_fp32_param(param)
+    zl.safe_set_full_fp32_param(param, weights.masked_fill(scores <= threshold, 0))
+    # END SOLUTION
+
+
+course.check("prune_lowest", prune_lowest)
+
+# %% [markdown]
+# ## The whole model
+#
+# Your functions gather one layer at a time, which is affordable. But one threshold for *all* layers would seem to
+# need all the scores in one place, and that is what ZeRO-3 exists to avoid. `zl.Pruner` finds the threshold by
+# counting instead: each rank counts its own scores below a candidate, and only the counts are added up. It also
+# keeps the zeros at zero while training goes on.
+#
+# > **Predict.** We prune half of all weights, with one threshold. Does every layer lose half?
+
+# %%
+# %%ranks
+pruner = zl.Pruner(engine, sparsity=0.5, criterion="snip", schedule=[2, 4, 6])
+for batch in text.batches(6, context=32):
+    engine.backward(engine(batch.to(device)))
+    engine.step()
+report = pruner.report()
+
+# %%
+zl.views.pruning(ranks["report"][0])
+
+# %% [markdown]
+# ## What to keep
+#
+# - At stage 3, a weight is whole only while its module runs.
+# - Calling a module is therefore a collective: all ranks must call the same modules, in the same order.
+# - Read and write through the accessors, on every rank. A getter gives you a copy.
+#
+# Next: [11. Mystery runs](11_mysteries.ipynb)
