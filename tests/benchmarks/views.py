@@ -1,10 +1,12 @@
 """How long each control takes to redraw its view, from the change of value to the finished PNG.
 
-python -m tests.benchmarks.views [--rounds 9]
+python -m tests.benchmarks.views [--rounds 9] [--cpu-time]
 """
 
 import argparse
+import statistics
 import sys
+import time
 from itertools import cycle
 
 from tests.benchmarks import harness
@@ -34,31 +36,42 @@ def contenders(trace):
     return found
 
 
+def median_seconds(redraw, rounds, clock):
+    redraw()
+    samples = []
+    for _ in range(rounds):
+        start = clock()
+        redraw()
+        samples.append(clock() - start)
+    return statistics.median(samples)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
-    rounds = parser.parse_args().rounds
-    cases = {  # each with the seconds that a redraw may take
-        "teaching run": (traced(steps=20, experts=4, ep_size=2, stall=True), 0.2),
-        "700 steps": (synthetic(steps=700, kernels=1), 1.0),
-        "2 steps": (synthetic(ranks=8, steps=2, layers=24, kernels=220), 1.0),
-    }
-    columns = {
-        name: harness.interleave(contenders(trace), rounds, warmup=1) for name, (trace, _) in cases.items()
-    }
-    rows = [sum(map(len, trace.tables.values())) for trace, _ in cases.values()]
-    print(f"{harness.machine()}\n\nMedian, ms\n")
-    print(
-        "| Control | " + " | ".join(f"{name}, {n:,} rows" for name, n in zip(cases, rows, strict=True)) + " |"
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine; a redraw uses one thread"
     )
-    print("|---" + "|--:" * len(cases) + "|")
-    for control in next(iter(columns.values())):
-        cells = (f"{timings[control].median * 1e3:.0f}" for timings in columns.values())
-        print(f"| {control} | {' | '.join(cells)} |")
-    slowest = {name: max(timing.median for timing in timings.values()) for name, timings in columns.items()}
-    met = [
-        harness.verdict(f"Budget over slowest, {name}", cases[name][1] / slowest[name], 1) for name in cases
-    ]
+    options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    cases = {  # each with the seconds that a redraw may take
+        "teaching run": (lambda: traced(steps=12, experts=4, ep_size=2, stall=True), 0.2),
+        "700 steps": (lambda: synthetic(steps=700, kernels=3), 1.0),
+        "2 steps": (lambda: synthetic(ranks=8, steps=2, layers=24, kernels=220), 1.0),
+    }
+    columns, met = {}, []
+    for name, (make, budget) in cases.items():
+        trace = make()
+        medians = {
+            key: median_seconds(redraw, options.rounds, clock) for key, redraw in contenders(trace).items()
+        }
+        columns[f"{name}, {sum(map(len, trace.tables.values())):,} rows"] = medians
+        met.append(
+            harness.verdict(f"Budget over the slowest redraw, {name}", budget / max(medians.values()), 1)
+        )
+    print(f"\n{harness.machine()}\n\n| Median, ms | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
+    for control in medians:
+        print(f"| {control} | {' | '.join(f'{column[control] * 1e3:.0f}' for column in columns.values())} |")
     return not all(met)
 
 

@@ -1,6 +1,5 @@
 """One notebook open in JupyterLab, worked the way a user works it."""
 
-import json
 import os
 import secrets
 import shutil
@@ -99,7 +98,7 @@ class Notebook:
 
     def use_theme(self, scheme):
         self.page.emulate_media(color_scheme=scheme)
-        self.page.wait_for_selector(f"body[data-jp-theme-light={json.dumps(str(scheme == 'light').lower())}]")
+        self.page.wait_for_selector(f"body[data-jp-theme-name$={scheme.capitalize()}]", state="attached")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def close(self):

@@ -26,7 +26,6 @@ def save(png, name):
 
 
 def photograph(trace, home):
-    trace.syncs["site"] = trace.syncs.site.str.removeprefix(f"{REPOSITORY}/")  # not whose checkout it was
     trace.save(home / "trace")
     server = JupyterLab(home)
     try:
@@ -42,13 +41,13 @@ def photograph(trace, home):
 
 
 def main():
-    healthy, broken = traced(stall=True, **MOE), traced(stall=True, broken=True, **MOE)
+    healthy, broken = traced(stall=True, **MOE), traced(broken=True, **MOE)
     for name, view in VIEWS.items():
         if len(healthy.tables[view.table]):
             save(view.draw(broken if name == "gradient_scaling" else healthy, step=6).png(), name)
     save(views.compare(broken, healthy, names=["broken", "fixed"]).png(), "compare")
     with tempfile.TemporaryDirectory() as home:
-        save(photograph(healthy, Path(home)), "dashboard")
+        save(photograph(broken, Path(home)), "dashboard")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,24 @@ def test_overlap_counts_only_the_time_that_backward_computes():
     assert "2 buckets (1 kB): 25% of their communication overlaps backward, and 300 µs (modelled)" in headline
 
 
+def test_a_gap_between_launches_hides_communication_but_a_stall_does_not():
+    def share(second_issue):
+        trace = by_hand(
+            phases={"phase": ["backward"], "start_us": [0], "end_us": [300]},
+            kernels={
+                "stream": "compute",
+                "issue_us": [0, second_issue],
+                "start_us": [0, 200],
+                "end_us": [100, 300],
+            },
+            buckets={"bucket": [0], "start_us": [100], "end_us": [200]},
+        )
+        trace.info.overlap_comm = True
+        return views.bucket_flushes(trace).headline.split(": ")[1].split()[0]
+
+    assert (share(200), share(50)) == ("100%", "0%")
+
+
 def test_the_engine_overlaps_only_when_asked(real):
     assert ": 0% of" in views.bucket_flushes(real(overlap=False)).headline
     assert ": 0% of" not in views.bucket_flushes(real()).headline

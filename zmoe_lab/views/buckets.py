@@ -24,7 +24,7 @@ class Backward:
     micro: int
     flushes: pd.DataFrame
     fills: pd.DataFrame
-    busy: tuple[np.ndarray, np.ndarray]  # when the device computed
+    busy: tuple[np.ndarray, np.ndarray]  # when backward was getting on
     exact: bool  # if not, `busy` is all the time up to the last gradient
 
 
@@ -41,7 +41,10 @@ def backward_pass(at: Selection, micro: int | None) -> Backward:
     kernels = at.rows("kernels")
     kernels = kernels[(kernels.stream != "host") & kernels.issue_us.between(start, end)]
     if len(kernels):
-        busy = intervals.merged(kernels.start_us, kernels.end_us)
+        starts, ends = kernels.start_us.to_numpy(), kernels.end_us.to_numpy()
+        if at.trace.info.overlap_comm:  # a gap until the host launches the next kernel is backward's own time
+            starts, ends = np.r_[starts, ends[:-1]], np.r_[ends, kernels.issue_us.iloc[1:]]
+        busy = intervals.merged(starts, ends)
     else:
         arrivals = fills.time_us if len(fills) else flushes.flush_us
         busy = intervals.merged([np.fmin(start, arrivals.min())], [arrivals.max()])

@@ -38,7 +38,7 @@ class Player:
         self.input = widgets.IntSlider(1, 1, 1, description=label, style=AUTO_WIDTH, continuous_update=False)
         self.input.layout.width = "380px"
         self._play = widgets.Play(1, 1, 1, interval=_FRAME_MS, show_repeat=False)
-        self._play.layout.width = "auto"
+        self._play.layout = {"width": "auto", "margin": "2px 10px 2px 0"}
         widgets.link((self._play, "value"), (self.input, "value"))
         self._play.observe(self._rewind, "playing")
         self.box = widgets.HBox([self._play, self.input])
@@ -63,7 +63,7 @@ class Range:
         self.box = self.input = widgets.FloatRangeSlider(
             description=label, style=AUTO_WIDTH, continuous_update=False, readout_format=".2f"
         )
-        self.input.layout.width = "560px"
+        self.input.layout = {"width": "560px", "margin": "2px 24px 2px 2px"}
 
     def fit(self, most: float, value: tuple[float, float] | None) -> None:
         self.input.max = most or 1.0

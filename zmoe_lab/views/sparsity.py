@@ -93,9 +93,17 @@ def _scores(sheet: Sheet, report: "PruningReport", name: str) -> None:
     lows, highs = np.log10(np.maximum(edges[:, 0], edges[:, 1] / 2)), np.log10(edges[:, 1])
     heights = heights / heights.sum() / (highs - lows)
 
-    plot = Plot(sheet, LEFT + 44, _LOWER, 450, 225, span(lows, highs, zero=False, margin=0.02), span(heights))
+    plot = Plot(
+        sheet,
+        LEFT + 44,
+        _LOWER,
+        450,
+        225,
+        span(lows, highs, zero=False, margin=0.02),
+        span(heights, margin=0.15),
+    )
     whose = "all layers" if report.scope == "global" else "this layer"
-    plot.y_axis("Scores at the last pruning", f"{whose}, share per decade")
+    plot.y_axis("Scores at the last pruning", f"of what {whose} had left, share per decade")
     plot.x_axis(
         f"log₁₀ of {_SCORES[report.criterion]}" + ("" if report.pattern == "unstructured" else ", per tile")
     )

@@ -102,7 +102,8 @@ def sync_timeline(
     if without in replayed:
         sheet.title(LEFT, plot.top + 202, "Replayed", f"without the wait at {style.short_site(without)}")
         _draw_lanes(plot, replayed[without], plot.top + 218, 28)
-        sheet.line([plot.x(replayed[without].finish / 1e3)] * 2, [plot.top + 214, plot.bottom], INK, 1.5)
+        if limits[0] <= (finish := replayed[without].finish / 1e3) <= limits[1]:
+            sheet.line([plot.x(finish)] * 2, [plot.top + 214, plot.bottom], INK, 1.5)
     elif found:
         _draw_others(plot, {rank: timeline for rank, (timeline, _) in found.items()}, plot.top + 192)
     plot.x_axis(f"{at.clock} time since the step began (ms)")
@@ -120,8 +121,8 @@ def _answer(
         saved = 1 - after / mine.length
         effect = f"{style.percent(saved)} shorter" if saved >= 0.0005 else "no shorter"
         return (
-            f"Without the wait at {style.short_site(without)} the step is modelled at {duration(after)}, "
-            f"against {step} with it: {effect}"
+            f"Without the wait at {style.short_site(without)} the step would take {duration(after)} (modelled) "
+            f"instead of {duration(mine.length)}: {effect}"
         )
     if sites.empty:
         unseen = "syncs" in at.trace.info.lacks
