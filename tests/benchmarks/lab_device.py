@@ -49,9 +49,7 @@ def main():
         timings = zl.launch(race, shape, bucket, ranks=2, device="lab")[0]
         report(name, timings, "lab")
         cost = timings["cpu"].speedup_over(timings["lab"])
-        print(
-            f"\nlab takes {cost:.2f}× as long, target at most {limit}×: {'met' if cost <= limit else 'MISSED'}"
-        )
+        print(f"\nlab takes {cost:.2f}× as long, limit {limit}×: {'met' if cost <= limit else 'MISSED'}")
         met &= cost <= limit
     return met
 

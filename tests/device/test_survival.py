@@ -99,15 +99,11 @@ def test_an_exception_in_backward_reaches_the_caller(kernel, plant, backward):
 
 def test_an_exception_in_a_nested_backward_reaches_the_caller(kernel):
     code = """
-        from torch.utils.checkpoint import checkpoint
-
-        def inner(x):
-            y = x * 2
-            if y.requires_grad:
-                y.register_hook(lambda gradient: 1 / 0)
-            return y
-
-        checkpoint(inner, x, use_reentrant=True).sum().backward()
+        outer, inner = x * 2, x * 3
+        inner_loss = inner.sum()
+        inner.register_hook(lambda gradient: 1 / 0)
+        outer.register_hook(lambda gradient: inner_loss.backward())
+        outer.sum().backward()
     """
     assert kernel.run(code).startswith("ZeroDivisionError")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from zmoe_lab.device.lab.memory import on_lab
 from zmoe_lab.device.lab.operators import overload
 
-KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 LOWER = """
     _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input conv_transpose3d.input

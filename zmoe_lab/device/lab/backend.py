@@ -35,7 +35,8 @@ def _host_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
     if not is_device_group(group):
         return group
     if group not in _twins:
-        twin, kind = dist.ProcessGroup(group.rank(), group.size()), dist.ProcessGroup.BackendType.GLOO
+        twin = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+        kind = dist.ProcessGroup.BackendType.GLOO
         twin._register_backend(HOST, kind, group._get_backend(torch.device("lab")))
         twin._set_default_backend(kind)
         _twins[group] = twin

@@ -23,7 +23,7 @@ def attention(
     operands = [tensor for tensor in (query, key, value, mask) if tensor is not None]
     if all(map(on_lab, operands)):
         aliases = [host_alias(tensor).requires_grad_(tensor.requires_grad) for tensor in operands]
-        choice = torch._fused_sdp_choice(*aliases, dropout_p=dropout, is_causal=causal, **options)
+        choice = aten._fused_sdp_choice(*aliases, dropout_p=dropout, is_causal=causal, **options)
         same_dtype = query.dtype == key.dtype == value.dtype
         usable_mask = mask is None or mask.dtype in (torch.bool, query.dtype)
         if choice == SDPBackend.FLASH_ATTENTION.value and same_dtype and usable_mask and query.numel():

@@ -37,7 +37,8 @@ def _run(name: str, /, *args: Any) -> Any:
 
     group = dist.ProcessGroup.unbox(args[place])
     future = backend.run_on_device(Collective(OPERATORS[name], group, start, args[:place], {})).get_future()
-    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    c10d: Any = torch._C._distributed_c10d
+    work = c10d._create_work_from_future(future).boxed()
     return (args[0], work) if returns_tensors else work
 
 

@@ -91,7 +91,7 @@ def block_of(storage: Any) -> Block:
         return storage._block
     except AttributeError:
         # torch's C++ made this storage around memory that we own, as it does to save one.
-        host = torch._C._construct_storage_from_data_pointer(
+        host: Any = torch._C._construct_storage_from_data_pointer(
             storage.data_ptr(), torch.device("cpu"), storage.nbytes()
         )
         storage._block = Block(host, {})

@@ -125,7 +125,7 @@ def _patch_python() -> None:
     autograd._engine_run_backward = autograd.graph._engine_run_backward = backward
     for name, method in standins.STORAGE_METHODS.items():
         setattr(torch.UntypedStorage, name, method)
-    torch.Generator = standins.Generator  # type: ignore[misc, assignment]
+    torch.Generator = standins.Generator  # type: ignore[misc]
     for name in (
         "synchronize",
         "memory_allocated",
