@@ -120,7 +120,8 @@ def test_the_parser_agrees_with_json_wherever_chunks_end(events, info, chunk, in
 
 
 KEYS = ["name", "cat", "ts", "dur", "tid", "args", "correlation", "stream", "bytes", "Input Dims",
-        "Input type", "Collective name", "dtype", "In msg nelems", "Process Group Ranks", "Group size"]  # fmt: skip
+        "Input type", "Collective name", "dtype", "In msg nelems", "Process Group Ranks",
+        "Group size"]  # fmt: skip
 
 
 @quick

@@ -79,6 +79,13 @@ def test_a_damaged_empty_or_misnamed_part_is_named(tmp_path):
             load(tmp_path)
 
 
+def test_another_zip_file_is_called_foreign(tmp_path):
+    with zipfile.ZipFile(tmp_path / "photos.zip", "w") as file:
+        file.writestr("cat.jpg", "")
+    with pytest.raises(TraceError, match=r"photos\.zip is not a zmoe_lab trace"):
+        load(tmp_path / "photos.zip")
+
+
 def test_no_trace_there(tmp_path):
     with pytest.raises(TraceError, match="holds no saved trace"):
         load(tmp_path)

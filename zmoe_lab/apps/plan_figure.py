@@ -90,7 +90,7 @@ def _draw_bars(
 
 def _draw_growth(plot: Plot, growth: pd.DataFrame, ranks: int, capacity: float | None) -> None:
     sheet = plot.sheet
-    powers = np.log10(growth.where(growth > 0))  # with everything offloaded, stage 3 holds nothing
+    powers = growth.where(growth > 0).apply(np.log10)  # with everything offloaded, stage 3 holds nothing
     shown = np.append(powers.to_numpy().ravel(), np.log10(capacity or np.nan))
     xs = np.log2(growth.index.to_numpy(float))
     plot.xlim = (xs[0], max(xs[-1], xs[0] + 1))

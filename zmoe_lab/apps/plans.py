@@ -96,9 +96,10 @@ class Plan:
                 )
             return answer
         room = size(self._device_bytes)
-        stage = next((stage for stage in STAGES if held[stage] <= self._device_bytes), None)
-        if stage is None:
+        fitting = [stage for stage in STAGES if held[stage] <= self._device_bytes]
+        if not fitting:
             return f"No stage fits in {room}: even stage 3 needs {size(held[3])} on each device."
+        stage = fitting[0]
         spare = size(self._device_bytes - held[stage])
         return (
             f"Stage {stage} is the first that fits in {room}. It leaves {spare} for activations and buffers."
@@ -112,7 +113,9 @@ class Plan:
 
     def _readable(self) -> pd.DataFrame:
         table = self.table[list(_HEADINGS)]
-        used = [column for column in table if table[column].any() or column.startswith(("device", "sent"))]
+        used = [
+            column for column in _HEADINGS if table[column].any() or column.startswith(("device", "sent"))
+        ]
         return table[used].map(size).rename(columns=_HEADINGS)
 
     def __repr__(self) -> str:

@@ -118,6 +118,8 @@ def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
 
 
 def _read_manifest(archive: zipfile.ZipFile, file: Path) -> dict[str, Any]:
+    if MANIFEST not in archive.namelist():
+        raise TraceError(f"{file} is not a zmoe_lab trace: it has no {MANIFEST}.")
     member = archive.getinfo(MANIFEST)
     limits.check_size(member.file_size, limits.MAX_VALUE_BYTES, f"The manifest of {file} is")
     text = _unpack(archive, member).decode()

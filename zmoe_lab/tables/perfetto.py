@@ -84,7 +84,7 @@ def _track_order(key: tuple[int, str]) -> tuple[int, int, str]:
 
 def _rows(trace: TraceData, table: str) -> Iterator[Row]:
     """Each row without what was not recorded. JSON has no NaN and no infinity."""
-    columns = list(trace.tables[table])
+    columns = list(trace.tables[table].columns)
     for values in trace.tables[table].itertuples(index=False, name=None):
         yield {
             column: value

@@ -170,7 +170,7 @@ def _chain(rank: int, windows: list[_Recording]) -> dict[str, pd.DataFrame]:
     for index, one in enumerate(windows):
         for name, table in one.tables.items():
             if len(table):
-                moments = [column for column in table if column.endswith("_us") and column != "duration_us"]
+                moments = [key for key in table.columns if key.endswith("_us") and key != "duration_us"]
                 table[moments] += one.origin - windows[0].origin
                 step = table["step"] if one.has_step_marks else index
                 pieces.setdefault(name, []).append(table.assign(rank=rank, step=step))
