@@ -147,7 +147,6 @@ def measure(layers, width, pattern):
 @pytest.mark.parametrize("pattern", ["unstructured", "2:4"])
 def test_global_pruning_gathers_nothing_and_its_memory_follows_the_shard(ranks, pattern):
     few, many = (ranks(4).run(measure, layers, 64, pattern)[0] for layers in (12, 24))
-    print(pattern, few, many)
     assert few[0] < 2  # gathering the scores would take 4
     assert many[0] <= few[0]
     assert few[1] == many[1]  # collectives

@@ -86,7 +86,7 @@ def load(stage, offload):
 
 @every_place
 def test_load_state_dict_reaches_the_masters(ranks, stage, offload):
-    """https://github.com/deepspeedai/DeepSpeed/issues/4141"""
+    """https://github.com/deepspeedai/DeepSpeed/pull/4141"""
     ranks(4).run(load, stage, offload)
 
 
@@ -114,9 +114,24 @@ def test_an_edit_in_place_reaches_the_masters(ranks, stage, offload):
     ranks(2).run(edit_in_place, stage, offload)
 
 
+def penalize():
+    engine = common.start(stage=3)
+    weight = engine.module.head.weight
+    with zl.GatheredParameters(weight):
+        penalty = weight.square().sum()
+    engine.backward(penalty)
+    assert torch.equal(zl.safe_get_full_grad(weight).cpu(), 2 * common.weights()["head.weight"])
+
+
+def test_backward_flows_through_gathered_parameters(ranks):
+    ranks(2).run(penalize)
+
+
 def edit_during_forward():
     engine = common.start(stage=3)
-    engine.module.head.register_forward_pre_hook(lambda head, _: head.bias.detach().zero_() is None or None)
+    engine.module.head.register_forward_pre_hook(
+        lambda head, args: (args[0] + head.bias.detach().zero_().sum(),)
+    )
     with pytest.raises(RuntimeError, match=r"head\.bias was changed in place while ZeRO-3 had it gathered"):
         common.backward(engine)
 

@@ -171,7 +171,11 @@ def test_a_bad_shard_is_named_on_every_rank_before_anything_changes(ranks, saved
 
 @pytest.mark.parametrize(
     ("old", "new", "words"),
-    [(b'"numpy', b'"NUMPY', "KeyError"), (b'\\"tuple', b'\\"class', "unknown type 'class'")],
+    [
+        (b'"numpy', b'"NUMPY', "KeyError"),
+        (b"}, 623, ", b"}, 999, ", "position 999"),
+        (b'\\"tuple', b'\\"class', "unknown type 'class'"),
+    ],
 )
 def test_forged_state_changes_nothing(ranks, saved, old, new, words):
     file = shard_file(saved)

@@ -71,10 +71,11 @@ class Init:
         if kind is not None:  # the ranks may have stopped at different points, so they must not talk
             _site.whole.clear()
             return
-        made = [(record.number, param) for param, record in _records.items() if record.number >= self._first]
         _make_room(keep=0)
-        for _, param in made if self._dtype else ():
-            _cast(param, self._dtype)
+        if self._dtype is not None:
+            for param, record in _records.items():
+                if record.number >= self._first and param.is_floating_point():
+                    _cast(param, record, self._dtype)
 
     def _on_new(self, owner: nn.Module, name: str, new: nn.Parameter | nn.Module | None) -> None:
         if threading.get_ident() != self._thread:  # torch's hooks are for the whole process
@@ -112,7 +113,7 @@ class UnderConstruction(nn.Parameter):
     """A parameter between `Init` and `initialize`. It always knows its shape, and fetches its values."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operation_name(func), kwargs or {}
         if name in HARMLESS or name in _SHAPE_QUESTIONS:
             return run_unguarded(func, args, kwargs)
@@ -144,9 +145,10 @@ def whole(values: Sequence[Any], modifier_rank: int | None = None) -> Iterator[N
                 _make_room(keep=_KEPT_WHOLE - 1)
                 _gather(param, record)
         yield
-        for param, record in held if modifier_rank is not None else ():
-            values_of_modifier = _from_holder(param, record.group, modifier_rank // record.layout.ep_size)
-            param.detach().copy_(values_of_modifier.view(param.shape))
+        if modifier_rank is not None:
+            for param, record in held:
+                edited = _from_holder(param, record.group, modifier_rank // record.layout.ep_size)
+                param.detach().copy_(edited.view(param.shape))
     finally:
         for _, record in held:
             record.holds -= 1
@@ -156,7 +158,7 @@ def finish(param: nn.Parameter) -> None:
     """Make `param` an ordinary whole parameter, if it is under construction."""
     if isinstance(param, UnderConstruction):
         with whole([param]):
-            param.__class__ = nn.Parameter
+            param.__class__ = nn.Parameter  # type: ignore[assignment]
         del _records[param]
         _site.whole = [other for other in _site.whole if other is not param]
 
@@ -235,10 +237,7 @@ def _hollow(param: Tensor, dtype: torch.dtype) -> None:
         param.data = torch.zeros((), dtype=dtype, device=param.device).expand(param.shape)
 
 
-def _cast(param: Tensor, dtype: torch.dtype) -> None:
-    record = _records[param]
-    if not param.is_floating_point():
-        return
+def _cast(param: Tensor, record: _Record, dtype: torch.dtype) -> None:
     if record.slice is None:
         param.data = param.detach().to(dtype)
     else:

@@ -65,9 +65,11 @@ def _editable(model: ShardedModel, shards: Sequence[Shard], modifier_rank: int |
         originals = {s: s.whole[s.index].to("cpu", copy=True) for s in shards if modifier_rank is None}
         try:
             yield
-        finally:
-            edits.accept(shards)
+        except BaseException:  # the ranks may have parted ways, so gathered copies are simply dropped
+            edits.accept([shard for shard in shards if shard.transient])
+            raise
 
+        edits.accept(shards)
         edits.wait_for_copies()
         edited, disputed = [], []
         for shard in shards:

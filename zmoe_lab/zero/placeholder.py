@@ -56,7 +56,7 @@ def reveal(param: nn.Parameter, data: Tensor) -> None:
 
 class Placeholder(nn.Parameter):
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = operation_name(func)
         if name in HARMLESS:

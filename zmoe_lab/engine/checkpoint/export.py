@@ -41,7 +41,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
 def from_engine(engine: "Engine", receiver: int | None) -> dict[str, Any]:
     if receiver is not None and receiver not in range(engine.world_size):
         raise ValueError(f"rank is {receiver!r}, but there are {engine.world_size} ranks.")
-    model, state = engine.zero, {}
+    model, state, receives = engine.zero, {}, receiver in (None, engine.global_rank)
     control.meet("exports the model, which all ranks must do together")
     model.edits.absorb()
     model.edits.wait_for_copies()
@@ -53,11 +53,10 @@ def from_engine(engine: "Engine", receiver: int | None) -> dict[str, Any]:
         row = layout.partners()
         matrix = tensor.reshape(1, -1).repeat(row.size, 1)
         collectives.all_gather(matrix, row).wait()
-        for rank, flat in (
-            zip(row.ranks, matrix, strict=True) if receiver in (None, engine.global_rank) else ()
-        ):
-            whole = _widened(flat.to("cpu", copy=True).view(tensor.shape))
-            state.update(dict.fromkeys(names_by_rank[rank][position], whole))
+        if receives:
+            for rank, flat in zip(row.ranks, matrix, strict=True):
+                whole = _widened(flat.to("cpu", copy=True).view(tensor.shape))
+                state.update(dict.fromkeys(names_by_rank[rank][position], whole))
 
     with torch.no_grad(), engine.accelerator.label("export"):
         for position, shard in enumerate(names):
@@ -69,7 +68,7 @@ def from_engine(engine: "Engine", receiver: int | None) -> dict[str, Any]:
                 value = value.to(engine.device, copy=True).contiguous()
                 collectives.broadcast(value.view(-1).view(torch.uint8), layout.holders("gathers"))
                 add(position, value, layout)
-            elif receiver in (None, engine.global_rank):
+            elif receives:
                 state[name] = value
     return state
 

@@ -49,6 +49,7 @@ def load(
 
     sources, buffer_names = _match_names(engine, reader, strict)
     with together(_ACTION):
+        engine.zero.edits.absorb()
         staged = {shard: _stage(engine, reader, shard, name, wanted) for shard, name in sources.items()}
         same_world = reader.world_size == engine.world_size
         buffers = _stage_buffers(engine, reader, buffer_names, rank if same_world else None)
@@ -140,7 +141,6 @@ def _check_shape(name: str, saved: Any, own: torch.Size) -> None:
 
 def _install(engine: "Engine", staged: dict[Shard, Staged], wanted: Wanted) -> None:
     edits = engine.zero.edits
-    edits.absorb()
     edits.wait_for_copies()
     for shard, new in staged.items():
         device = shard.weights.device

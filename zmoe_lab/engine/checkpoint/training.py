@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # These say how this process runs the optimizer, and may differ when a run resumes with or without offload.
 _OF_THIS_PROCESS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
+_TWISTER_WORDS = 624
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,9 @@ def rehearse(engine: "Engine", saved: dict[str, Any], wanted: Wanted) -> None:
             f"The checkpoint has {len(saved['groups'])} parameter groups, and this optimizer has "
             f"{len(now['groups'])}. Pass load_module_only=True to load the weights alone."
         )
+    for key in saved["schedule"].keys() - now["schedule"].keys() if wanted.scheduler else ():
+        if hasattr(engine.lr_scheduler, key):  # torch's schedulers set any attribute that they are given
+            raise CheckpointError(f"The saved schedule would overwrite the scheduler's {key!r}.")
     groups = [] if engine.optimizer is None else engine.optimizer.param_groups
     originals = [dict(group) for group in groups]
     try:
@@ -91,6 +95,9 @@ def restore(engine: "Engine", saved: dict[str, Any], wanted: Wanted) -> None:
 
 def _restore_random(saved: dict[str, Any], device: torch.device) -> None:
     random.setstate(saved["python"])
+    _, _, position, *_ = saved["numpy"]
+    if not 0 <= position <= _TWISTER_WORDS:  # NumPy would read past its buffer
+        raise CheckpointError(f"The saved random state has the position {position}, which cannot be.")
     np.random.set_state(saved["numpy"])
     torch.set_rng_state(saved["torch"])
     if device.type == "cuda" and saved["cuda"] is not None:
