@@ -74,8 +74,12 @@ class Case:
         return f"Case({self.name!r}: {self.title})"
 
 
-def deepspeed(number: int) -> str:
-    return f"https://github.com/deepspeedai/DeepSpeed/issues/{number}"  # GitHub forwards pull requests
+def deepspeed_issue(number: int) -> str:
+    return f"https://github.com/deepspeedai/DeepSpeed/issues/{number}"
+
+
+def deepspeed_pull(number: int) -> str:
+    return f"https://github.com/deepspeedai/DeepSpeed/pull/{number}"
 
 
 def train(case: Case, broken: bool) -> float:

@@ -1,11 +1,12 @@
 """Faults between autograd and the reduced gradient."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor, nn
 
-from zmoe_lab.cases.case import DENSE, Case, deepspeed, replace_method
+from zmoe_lab.cases.case import DENSE, Case, deepspeed_issue, deepspeed_pull, replace_method
 from zmoe_lab.comm.collectives import Pending, reduce_scatter
 from zmoe_lab.engine import Engine, Parts
 from zmoe_lab.zero.buckets import Bucket, Load, bucket_rule, plan_buckets
@@ -72,7 +73,7 @@ def make_the_network_slow(engine: Engine) -> None:
             with engine.accelerator.label(f"bucket {bucket.number}"):
                 reduce_scatter(bucket.reduced, load.matrix, bucket.group).wait()
 
-        return InFlight(load, bucket.reduced, Pending(then=reduce_now))
+        return InFlight(load, bucket.reduced, Pending(SimpleNamespace(wait=reduce_now)))
 
     replace_method(engine.zero.reducer, "_send", send)
 
@@ -91,10 +92,10 @@ CASES = [
         "4957",
         "Expert gradients divided twice",
         "A bucket that held expert gradients was divided by the size of its group, and the all-reduce then "
-        "divided it again. The loss still fell, because Adam rescales each gradient by its own history and "
-        "so hides a constant factor. In the original, dense gradients that shared the bucket shrank too; "
-        "here buckets never mix, so only the experts do.",
-        deepspeed(4957),
+        "divided it again. The loss can still fall, because Adam rescales each gradient by its own history "
+        "and so hides a constant factor. In the original, dense gradients that shared the bucket shrank too. "
+        "Here buckets never mix, so only the experts do.",
+        deepspeed_pull(4957),
         "gradient_scale",
         parts=lambda: Parts(divisor=divide_experts_twice),
     ),
@@ -105,7 +106,7 @@ CASES = [
         "a mean. But the all-to-all has already brought each of them the tokens of ep ranks. The gradient "
         "came out ep times too large, and training changed with a setting that should only change where "
         "things live.",
-        deepspeed(6546),
+        deepspeed_pull(6546),
         "gradient_scale",
         parts=lambda: Parts(divisor=divide_by_the_holders),
     ),
@@ -113,8 +114,8 @@ CASES = [
         "7967",
         "Offload loses the middle micro-batches",
         "With the optimizer on the host, only the first and the last micro-batch of a window reached the "
-        "sum. Two accumulation steps have no middle, so tests with two passed.",
-        deepspeed(7967),
+        "sum, and the norm came out too small. Two accumulation steps have no middle, so they hide it.",
+        deepspeed_pull(7967),
         "accumulation",
         replace(DENSE, offload=True, accumulation=4, steps=2),
         plant=lose_the_middle_micro_batches,
@@ -122,9 +123,10 @@ CASES = [
     Case(
         "7839",
         "Gradients are never cleared",
-        "The step did not empty the gradient sums, so each update also contained all the earlier gradients. "
-        "The first step is right, and after it the run behaves as if it had a huge, undamped momentum.",
-        deepspeed(7839),
+        "With bf16 and no ZeRO, the step did not empty the gradients, so each update also contained all the "
+        "earlier ones, like an undamped momentum. Here it happens at stage 2 in fp32, and the first step is "
+        "still right.",
+        deepspeed_pull(7839),
         "accumulation",
         DENSE,
         first_step=1,
@@ -136,7 +138,7 @@ CASES = [
         "The count of elements in the bucket was not reset after a flush. Once it had passed the bucket "
         "size, every gradient left alone. The result is right, but each small message pays the network's "
         "full latency.",
-        deepspeed(7418),
+        deepspeed_pull(7418),
         "bucket_fill",
         replace(DENSE, stage=3),
         parts=never_reset_the_counter,
@@ -147,7 +149,7 @@ CASES = [
         "Gradients went into buckets in the order in which they arrived. When ranks take different paths "
         "through the model that order differs, and a collective adds up whatever lies at the same offset: "
         "one rank's first layer plus another's last. Where the sizes happen to match, nothing fails.",
-        deepspeed(2343),
+        deepspeed_issue(2343),
         "bucket_contents",
         DENSE,
         provoke=odd_ranks_run_the_blocks_backwards,
@@ -157,9 +159,9 @@ CASES = [
         "5606",
         "A bucket is rewritten in flight",
         "With communication overlapping backward, new gradients were written into a buffer that an earlier "
-        "reduction was still reading. It takes a slow collective to lose that race, so both twins here have "
-        "one.",
-        deepspeed(5606),
+        "reduction was still reading. Here all buckets share one buffer, and both twins have the slow "
+        "collective that it takes to lose that race.",
+        deepspeed_pull(5606),
         "gradient_direction",
         DENSE,
         provoke=make_the_network_slow,

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zmoe_lab.cases.case import DENSE, Case, Setup, deepspeed, replace_method
+from zmoe_lab.cases.case import DENSE, Case, Setup, deepspeed_issue, deepspeed_pull, replace_method
 from zmoe_lab.engine import Engine, Parts
 from zmoe_lab.zero.norm import NormShare, global_norm, local_shares
 
@@ -61,7 +61,7 @@ CASES = [
         "was handed to NCCL as it was, to be combined over the data-parallel ranks, and NCCL takes only "
         "device tensors. On a plain CPU this code works, which is why it takes `lab` or a GPU to see it. The "
         "fix moves the number to the device and back.",
-        deepspeed(5220),
+        deepspeed_pull(5220),
         "placement",
         Setup(offload=True),
         ending="raises",
@@ -73,7 +73,7 @@ CASES = [
         "Averaging per-rank norms is harmless when all ranks hold the same gradient. With expert parallelism "
         "each rank's norm covers only some of the experts, so the average is too small and clipping too "
         "weak.",
-        deepspeed(8475),
+        deepspeed_issue(8475),
         "norm",
         Setup(stage=0),
         parts=lambda: Parts(norm=mean_of_the_norms),
@@ -81,9 +81,9 @@ CASES = [
     Case(
         "3816",
         "Each rank clips by its own norm",
-        "A rank's norm covered the dense parameters and its own experts, and was never combined with the "
-        "others'. Each rank then clipped by a different factor, and the dense weights, which should be "
-        "identical everywhere, drifted apart.",
+        "A rank's norm covered the dense parameters and its own experts, but not the other ranks' experts. "
+        "Each rank then clipped its shard of the dense gradients by a different factor. Here every rank has "
+        "a whole copy of the dense weights, and the copies drift apart.",
         "https://github.com/NVIDIA-NeMo/Automodel/issues/3816",
         "norm",
         Setup(stage=0),
@@ -92,9 +92,10 @@ CASES = [
     Case(
         "5150",
         "Clipping takes the maximum",
-        "The clip factor is the smaller of 1 and limit / norm, and the code took the larger. A gradient that "
-        "was too long passed unchanged, and one that was short enough was stretched to the limit.",
-        deepspeed(5150),
+        "The clip factor is the smaller of 1 and limit / norm, and the code for fp32 without ZeRO took the "
+        "larger. A long gradient passed unchanged, and a short one was stretched to the limit. Here it "
+        "happens at stage 2.",
+        deepspeed_pull(5150),
         "clipping",
         DENSE,
         parts=lambda: Parts(clip=lambda norm, limit: max(1.0, limit / (norm + 1e-6))),
@@ -103,9 +104,9 @@ CASES = [
         "5241",
         "An infinite gradient behind a sane norm",
         "bf16 needs no loss scaling, so nothing looked for overflow, and the norm's code replaced a "
-        "non-finite value with an ordinary one. The log showed a plausible norm while the optimizer wrote "
-        "NaN into the weights.",
-        deepspeed(5241),
+        "non-finite value with -1. The norm looked plausible while the bad gradient was applied. Here the "
+        "replacement is 0.",
+        deepspeed_issue(5241),
         "non_finite",
         replace(DENSE, precision="bf16"),
         first_step=1,
@@ -115,10 +116,9 @@ CASES = [
     Case(
         "7580",
         "Only one rank skips the step",
-        "Each rank looked for overflow in its own shard, and the answers were not shared. The rank that "
-        "found one went on to the next batch while the others waited for it in the all-gather of the new "
-        "weights.",
-        deepspeed(7580),
+        "At stage 1, a rank that found an fp16 overflow did not tell the others. Here, at stage 2, that rank "
+        "goes on to the next batch while the other waits for it in the all-gather of the new weights.",
+        deepspeed_pull(7580),
         "skipped_steps",
         replace(DENSE, precision="fp16"),
         first_step=1,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zmoe_lab.cases.case import Case, Setup, deepspeed, replace_method
+from zmoe_lab.cases.case import Case, Setup, deepspeed_pull, replace_method
 from zmoe_lab.engine import Engine, Parts
 from zmoe_lab.moe import MoE
 from zmoe_lab.moe.experts import Experts
@@ -78,7 +78,7 @@ CASES = [
         "Every MoE layer moved `exp_counts` to the CPU, whether or not anyone read it. The copy cannot start "
         "until the device has caught up, so the host, which normally runs ahead, stalled once a layer. The "
         "loss is the same without it.",
-        deepspeed(5578),
+        deepspeed_pull(5578),
         "syncs",
         plant=copy_the_counts_to_the_host,
     ),
@@ -88,7 +88,7 @@ CASES = [
         "To enforce its capacity, each expert kept the tokens with the highest logits, from a table in which "
         "tokens that had not chosen it stood as zeros. Where logits are negative the zeros win, and the "
         "expert drops real tokens while its slots stay empty.",
-        deepspeed(7986),
+        deepspeed_pull(7986),
         "tokens",
         Setup(ranks=2, experts=8, k=3),
         provoke=make_the_logits_negative,
@@ -97,10 +97,10 @@ CASES = [
     Case(
         "4966",
         "An idle expert hangs ZeRO-3",
-        "Skipping an expert that has no tokens looks like a free saving. But at stage 3 calling a module is "
-        "also what gathers its weights, and a gather needs every holder. The rank that skipped never sends "
-        "its chunk.",
-        deepspeed(4966),
+        "An MoE model may call different experts in every pass. But at stage 3 calling a module is also what "
+        "gathers its weights, and a gather needs every holder. Here one rank skips an expert that has no "
+        "tokens, and so never sends its chunk.",
+        deepspeed_pull(4966),
         "collectives",
         Setup(stage=3, drop_tokens=False, steps=2),
         ending="hangs",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zmoe_lab.cases.case import DENSE, Case, Setup, deepspeed, replace_method
+from zmoe_lab.cases.case import DENSE, Case, Setup, deepspeed_pull, replace_method
 from zmoe_lab.engine import Engine, Parts
 from zmoe_lab.engine.plain_adam import adam_step
 from zmoe_lab.events import Event, PhaseEnded, Pruned
@@ -94,7 +94,7 @@ CASES = [
         "config chooses: `torch_adam` asks for torch's, otherwise offload means the C kernel and no offload "
         "a fused device kernel; `adam_w_mode` picks the kind of decay. Neither twin is wrong, but one is "
         "slower.",
-        deepspeed(484),
+        deepspeed_pull(484),
         "",
         OFFLOADED,
         broken_setup=replace(OFFLOADED, optimizer={**OFFLOADED.optimizer, "torch_adam": True}),
@@ -103,8 +103,8 @@ CASES = [
         "1492",
         "Pruning sees empty parameters",
         "SNIP scores a weight by |weight × gradient|. Under ZeRO-3 a parameter's shape, data and gradient "
-        "are placeholders, so a pruner written for plain PyTorch finds nothing to prune, and the model stays "
-        "dense. The fix goes through accessors that know where the shards are.",
+        "are placeholders, so the pruner had to go through accessors that know where the shards are. Here a "
+        "pruner without them skips every layer that shows no gradient, and the model stays dense.",
         "https://github.com/intel/neural-compressor/pull/1492",
         "pruning",
         replace(DENSE, stage=3),
@@ -114,11 +114,10 @@ CASES = [
     Case(
         "503",
         "The kernel's tail uses another formula",
-        "A vector kernel takes whole registers of elements and leaves the last few to a scalar loop. The two "
-        "were written separately and disagreed, so a handful of weights at the end of each tensor followed "
-        "another rule. Tests with round sizes never enter that loop. Here the tail lacks the bias "
-        "correction.",
-        deepspeed(503),
+        "A vector kernel takes whole registers of elements and leaves the last few to a scalar loop. That "
+        "loop had a wrong formula, so the weights at the end of a tensor followed another rule. Round sizes "
+        "never enter the loop, and so hide it. Here the tail lacks the bias correction.",
+        deepspeed_pull(503),
         "update",
         replace(DENSE, offload=True),
         parts=lambda: Parts(adam_step=adam_with_a_wrong_tail),
@@ -126,10 +125,10 @@ CASES = [
     Case(
         "5104",
         "A dummy step shifts the bias correction",
-        "To make the optimizer allocate its state, the engine stepped it once on zero gradients. No weight "
-        "moved, but Adam's count did, so every real step was corrected as if it were the next one. The first "
+        "To make the optimizer allocate its state, the engine stepped it once on zero gradients. That "
+        "advanced Adam's count, so every real step was corrected as if it were the next one. The first "
         "update comes out about a quarter too small.",
-        deepspeed(5104),
+        deepspeed_pull(5104),
         "update",
         DENSE,
         plant=take_a_dummy_step,
@@ -138,9 +137,9 @@ CASES = [
         "5156",
         "The router never learns",
         "The router's weight was converted to fp32, which made it a new tensor, outside the flat buffer that "
-        "the optimizer writes to. It kept getting gradients and its master kept moving, but the model routed "
-        "with its initial random weights for the whole run.",
-        deepspeed(5156),
+        "the optimizer writes to, so the model kept routing with its initial weights. Here the router's "
+        "gradients still reach its master, which moves, and only the copy back is lost.",
+        deepspeed_pull(5156),
         "frozen",
         Setup(ranks=2, precision="bf16"),
         plant=cut_off_the_routers,
@@ -148,10 +147,10 @@ CASES = [
     Case(
         "4141",
         "Old masters overwrite loaded weights",
-        "Weights loaded after `initialize` reached the 16-bit model but not the optimizer's fp32 masters. "
-        "The first forward pass used them and looked fine; the first step then replaced them with the "
-        "masters, which still held the random initialisation.",
-        deepspeed(4141),
+        "Loading only the module from a checkpoint refreshed the optimizer's fp32 masters under fp16, but "
+        "not under bf16. The first step then replaced the loaded weights with the old masters. Here the "
+        "weights are copied straight into the model after `initialize`.",
+        deepspeed_pull(4141),
         "master_weights",
         replace(DENSE, precision="bf16"),
         plant=load_behind_the_optimizers_back,
