@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zmoe_lab import device
+from zmoe_lab.comm import direct
 from zmoe_lab.comm.groups import Group
 
 
@@ -19,15 +20,12 @@ class Pending:
     """A collective in flight. Leave its tensors alone until `wait` returns."""
 
     work: Any = None
-    then: Callable[[], object] | None = None
 
     def wait(self) -> None:
         """On an accelerator this holds back the compute stream, not the host."""
         if self.work is not None:
             self.work.wait()
-        if self.then is not None:
-            self.then()
-        self.work = self.then = None
+        self.work = None
 
 
 def broadcast(tensor: Tensor, group: Group, source: int = 0) -> None:
@@ -45,14 +43,11 @@ def all_reduce(tensor: Tensor, group: Group) -> Pending:
 
 def reduce_scatter(out: Tensor, matrix: Tensor, group: Group) -> Pending:
     """Member r gets the sum of everyone's row r. `out` may be this rank's own row."""
-    if group.size == 1:
+    if group.size == 1 or not matrix.numel():
         out.copy_(matrix[0])
         return Pending()
     if matrix.is_cpu:
-        # gloo's reduce-scatter is an all-reduce in disguise. Trading rows moves half the bytes.
-        rows = torch.empty_like(matrix)
-        work = dist.all_to_all_single(rows, matrix, group=group.handle, async_op=True)
-        return Pending(work, lambda: torch.sum(rows, dim=0, out=out))
+        return _directly("reduce_scatter", direct.reduce_scatter, group, out, matrix)
     return Pending(dist.reduce_scatter_single(out, matrix.view(-1), group=group.handle, async_op=True))
 
 
@@ -61,6 +56,8 @@ def all_gather(matrix: Tensor, group: Group) -> Pending:
     if group.size == 1 or not matrix.numel():
         return Pending()
     own = matrix[group.index]
+    if matrix.is_cpu:
+        return _directly("all_gather", direct.all_gather, group, matrix, own)
     return Pending(dist.all_gather_single(matrix.view(-1), own, group=group.handle, async_op=True))
 
 
@@ -69,3 +66,8 @@ def all_to_all(
 ) -> Pending:
     """Member r gets the next `send[r]` of this rank's rows, and gives `receive[r]` of its own."""
     return Pending(dist.all_to_all_single(out, rows, list(receive), list(send), group.handle, async_op=True))
+
+
+def _directly(op: str, method: Callable[..., Any], group: Group, *tensors: Tensor) -> Pending:
+    assert group.handle is not None
+    return Pending(device.run_collective(device.Collective(op, group.handle, method, tensors, {})))

@@ -15,12 +15,14 @@ from zmoe_lab.device.profiles import PROFILES, Lab, Profile
 __all__ = [
     "PROFILES",
     "Accelerator",
+    "Collective",
     "Lab",
     "Marker",
     "Profile",
     "current",
     "reduce_on_host",
     "resolve",
+    "run_collective",
     "select",
     "warm_up",
 ]
@@ -76,10 +78,11 @@ def _accelerator(kind: str) -> Any:
             _made[kind] = import_module("zmoe_lab.device.lab.register").register()
         else:
             _made[kind] = CudaAccelerator() if kind == "cuda" else Accelerator()
-        watch(_run_collective)
+        watch(run_collective)
     return _made[kind]
 
 
-def _run_collective(call: Collective) -> Any:
+def run_collective(call: Collective) -> Any:
+    """Start a collective on the device that it belongs to, and tell the listeners."""
     lab = _made.get("lab")
     return (lab if lab is not None and lab.owns(call) else current()).run_collective(call)
