@@ -56,7 +56,7 @@ def main():
     clock = time.process_time if options.cpu_time else time.perf_counter
     cases = {  # each with the seconds that a redraw may take
         "teaching run": (lambda: traced(steps=12, experts=4, ep_size=2, stall=True), 0.2),
-        "700 steps": (lambda: synthetic(steps=700, kernels=3), 1.0),
+        "800 steps": (lambda: synthetic(steps=800, kernels=3), 1.0),
         "2 steps": (lambda: synthetic(ranks=8, steps=2, layers=24, kernels=220), 1.0),
     }
     columns, met = {}, []

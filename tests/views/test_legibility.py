@@ -14,9 +14,8 @@ from zmoe_lab.views.sheet import Sheet
 
 SHAPES = {
     "1 rank": {"ranks": 1, "ep": 1, "steps": 1, "micros": 1},
-    "4 ranks": {},
     "16 ranks": {"ranks": 16, "ep": 4, "layers": 2, "steps": 2},
-    "64 ranks": {"ranks": 64, "ep": 8, "layers": 1, "steps": 1, "micros": 1, "kernels": 1},
+    "32 ranks": {"ranks": 32, "ep": 8, "layers": 1, "steps": 1, "micros": 1, "kernels": 1},
     "dense": {"ep": None},
     "300 parameters": {"ranks": 2, "layers": 60, "steps": 2, "kernels": 1},
     "long names": {

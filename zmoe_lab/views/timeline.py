@@ -121,8 +121,8 @@ def _answer(
         saved = 1 - after / mine.length
         effect = f"{style.percent(saved)} shorter" if saved >= 0.0005 else "no shorter"
         return (
-            f"Without the wait at {style.short_site(without)} the step would take {duration(after)} (modelled) "
-            f"instead of {duration(mine.length)}: {effect}"
+            f"Without the wait at {style.short_site(without)} the step would take {duration(after)} "
+            f"(modelled) instead of {duration(mine.length)}: {effect}"
         )
     if sites.empty:
         unseen = "syncs" in at.trace.info.lacks
