@@ -94,6 +94,11 @@ def lose_rank_1(load, engine):
         load.matrix.zero_()
 
 
+def never_sum(load, engine):
+    own = load.matrix[load.bucket.own_row].clone()
+    load.matrix.zero_()[load.bucket.own_row] = own
+
+
 def overwrite_bucket(load, engine):
     if engine.global_steps == 1 and load.bucket.number == 0:
         load.matrix.copy_(load.matrix.flip(1))
@@ -131,6 +136,7 @@ def reorder_bucket(engine):
 def cut_off_router(engine):
     router = next(shard.param for name, shard in engine.shards.items() if "gate" in name)
     router.data = router.data.clone()
+    engine.zero.edits.absorb = lambda shards=None: None  # or the engine would notice, and mend it
 
 
 def load_into_working_copy(engine):
@@ -205,6 +211,7 @@ ON_CPU = {
         0,
         "1, 0, 1, 1",
     ),
+    "never summed": (Scenario(plant=before_send(never_sum)), "gradient_direction", 0, "own gradient alone"),
     "bucket overwritten": (Scenario(plant=before_send(overwrite_bucket)), "gradient_direction", 1, "last."),
     "clipped by the maximum": (
         with_part(clip=lambda norm, limit: max(1, limit / norm)),

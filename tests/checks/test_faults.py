@@ -43,7 +43,7 @@ def test_consequences_are_folded_into_their_cause(traces):
 
 def test_missing_ranks_are_not_checked_rather_than_passed(traces):
     report = zl.diagnose(traces("divided twice", ranks=[0, 1]))
-    for check in ("gradient_scale", "gradient_direction", "accumulation", "norm"):
+    for check in ("gradient_scale", "gradient_direction", "accumulation", "norm", "replicas", "collectives"):
         assert report.checks[check].status == "not checked"
         assert "ranks 2, 3" in report.checks[check].reason
     assert report.checks["update"].status == "passed"

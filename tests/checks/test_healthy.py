@@ -1,9 +1,12 @@
 """Runs that are unusual but right have no error."""
 
+import shutil
+import tempfile
 from itertools import product
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import zmoe_lab as zl
 from tests.checks.faults import poison
@@ -74,6 +77,26 @@ def edits(engine):
     train(engine, between=between)
 
 
+def prunes(engine):
+    pruner = zl.Pruner(engine, 0.5, schedule=[1])
+    train(engine)
+    pruner.prune(0.9)
+    pruner.remove()
+    train(engine)
+
+
+def goes_back_to_a_checkpoint(engine):
+    folder = [tempfile.mkdtemp() if engine.global_rank == 0 else None]
+    dist.broadcast_object_list(folder)
+    train(engine, 1)
+    engine.save_checkpoint(folder[0])
+    train(engine, 2)
+    engine.load_checkpoint(folder[0])
+    train(engine, 2)
+    if engine.global_rank == 0:
+        shutil.rmtree(folder[0])
+
+
 def sparse_and_frozen():
     torch.manual_seed(0)
     model = Net()
@@ -97,6 +120,8 @@ UNUSUAL = {
     "asks autograd too": Scenario(engine={"ep": 0}, loop=asks_autograd_too),
     "sums micro-batches": Scenario(make_config(accumulation=2), loop=sums_micro_batches),
     "edits": Scenario(make_config(stage=3, dtype="bf16"), loop=edits),
+    "prunes": Scenario(make_config(stage=3, dtype="bf16"), loop=prunes),
+    "goes back to a checkpoint": Scenario(loop=goes_back_to_a_checkpoint),
     "sparse and frozen": sparse_and_frozen,
     "SGD": Scenario(engine={"optimizer": lambda model: torch.optim.SGD(model.parameters(), 0.1, 0.9)}),
 }

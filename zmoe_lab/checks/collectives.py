@@ -72,7 +72,7 @@ def _different_calls(rows: pd.DataFrame) -> Iterator[Finding]:
 def _missing_calls(trace: TraceData, rows: pd.DataFrame) -> Iterator[Finding]:
     """Calls that a peer never made, although it went past them or was itself left waiting elsewhere."""
     made = rows.groupby([*_KEYS, "rank"], as_index=False).size()
-    groups = made.groupby(_KEYS, as_index=False)["size"].max().rename(columns={"size": "most"})
+    groups = made.groupby(_KEYS, as_index=False).agg(most=("size", "max"))
     members = (
         groups.assign(rank=groups["group_ranks"].map(rank_list))
         .explode("rank")

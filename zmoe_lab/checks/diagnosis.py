@@ -5,7 +5,7 @@ from importlib import import_module
 
 import numpy as np
 
-from zmoe_lab.checks.finding import Finding, NotCheckedError
+from zmoe_lab.checks.finding import Finding, NotCheckedError, need_all_ranks
 from zmoe_lab.checks.report import Outcome, Report
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence
@@ -13,6 +13,8 @@ from zmoe_lab.tables.evidence import Evidence
 _GRADIENTS = ("accumulation", "gradient_direction", "gradient_scale")
 _WEIGHTS = ("frozen", "master_weights", "update", "replicas")
 _AFTER_REDUCTION = ("non_finite", "norm", "clipping", *_WEIGHTS)
+# These can fail on some of the ranks, but pass only on all of them.
+_ACROSS_RANKS = (*_GRADIENTS, "bucket_contents", "collectives", "skipped_steps", "non_finite", "replicas")
 
 # Each check, which is also its module's name, and those that fail in its wake. Causes come first.
 CHECKS: dict[str, tuple[str, ...]] = {
@@ -36,7 +38,7 @@ CHECKS: dict[str, tuple[str, ...]] = {
     "norm": ("clipping", "replicas"),
     "frozen": ("master_weights", "update", "clipping", "replicas"),
     "clipping": ("replicas",),
-    "update": ("replicas", "non_finite"),
+    "update": ("master_weights", "replicas", "non_finite"),
     "master_weights": ("replicas", "frozen", "pruning"),
     "pruning": ("replicas",),
     "replicas": (),
@@ -65,6 +67,8 @@ def diagnose(trace: TraceData) -> Report:
         try:
             with np.errstate(all="ignore"):  # infinities are data here
                 found = list(module.check(evidence))
+            if not found and name in _ACROSS_RANKS:
+                need_all_ranks(trace)
         except NotCheckedError as why:
             outcomes[name] = Outcome("not checked", str(why))
             continue

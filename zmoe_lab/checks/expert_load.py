@@ -28,7 +28,7 @@ def _collapse(rows: pd.DataFrame) -> Iterator[Finding]:
     even = chosen.groupby("layer").transform("mean")
     starved = chosen[(chosen < _STARVED * even) & (even >= _ENOUGH)]
     if len(starved):
-        layer = starved.groupby("layer").size().idxmax()
+        layer = str(starved.groupby("layer").size().idxmax())
         message = (
             f"The router of {layer} has collapsed: expert {name_some(map(str, starved[layer].index))} got "
             f"under {_STARVED:.0%} of an even share, and expert {chosen[layer].idxmax()} got "

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+import pandas as pd
+
 from zmoe_lab.checks.finding import Finding, again, count, first_step, name_ranks, name_some, ranks_of
 from zmoe_lab.checks.gradient_fit import fit_sources, holders_of, spell_weights, wrong_gradients
 from zmoe_lab.tables.evidence import Evidence
@@ -27,6 +30,11 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             f"The gradients of {name_ranks(weights.index)} arrive with weights {spell_weights(weights)}, "
             "where all should be 1. Check the group and the operation of the collective that sums them."
         )
+    elif _is_only_local(evidence, step, elements):
+        message += (
+            "Each rank's optimizer got that rank's own gradient alone. Sum the buffer that it reads over "
+            "the ranks."
+        )
     else:
         for worst in elements.nlargest(1, "error").to_dict("records"):
             message += (
@@ -39,3 +47,10 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         )
     ranks = ranks_of(elements) or holders_of(rows)
     yield Finding("gradient_direction", "error", step, ranks, message + again(wrong), "gradient_scaling")
+
+
+def _is_only_local(evidence: Evidence, step: int, elements: pd.DataFrame) -> bool:
+    own = evidence.gradients[evidence.gradients["step"] == step].groupby(["rank", "element"])["share"].sum()
+    local = own.reindex(pd.MultiIndex.from_frame(elements[["rank", "element"]]), fill_value=0.0).to_numpy()
+    reduced = elements["reduced"].to_numpy()
+    return len(local) > 3 and bool(local @ reduced > 0.999 * np.linalg.norm(local) * np.linalg.norm(reduced))

@@ -40,7 +40,7 @@ def fit_sources(
     rows = rows[rows["tensor"].isin(evidence.names.get_indexer(names))]
     now = rows[(rows["step"] == step) & (rows["noise"] > 0)]
     parts = evidence.gradients[evidence.gradients["step"] == step]
-    sources = parts.groupby(["element", by])["share"].sum().unstack(fill_value=0.0)
+    sources = parts.groupby(["element", by])["share"].sum().unstack(fill_value=0)
     sources = sources.reindex(now["element"], fill_value=0.0)
     noise = now["noise"].to_numpy()
     if carry:

@@ -24,7 +24,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         raise NotCheckedError("Neither gradients nor weights were recorded.")
     applied = rows[(rows["device"] != "") & ~np.isfinite(rows["share_sq"]) & ~rows["skipped"]]
     # A rank that stopped inside the step counts only if its optimizer had run.
-    ran = evidence.updates.dropna(subset="group").query("master_after.notna() or consumed.notna()")
+    ran = trace.updates.dropna(subset=["master_after", "consumed"], how="all")
     applied = applied[~applied["unfinished"] | applied["step"].isin(ran["step"])]
     weights = evidence.weights.merge(trace.steps[["rank", "step", "unfinished"]], on=["rank", "step"])
     spoiled = weights[

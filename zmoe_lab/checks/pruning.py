@@ -2,8 +2,12 @@
 
 from collections.abc import Iterator
 
+import pandas as pd
+
 from zmoe_lab.checks.finding import Finding, first_step, name_some, need, ranks_of
 from zmoe_lab.tables.evidence import Evidence
+
+_DUE = 14  # zeros expected among the watched elements; seeing none then has a chance of one in a million
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -28,18 +32,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             "scores of the whole parameter, not from each rank's shard."
         )
     else:
-        # The next step begins with the pruned weights. Could chance have hidden every zero from the samples?
-        weights = evidence.weights.drop_duplicates(["step", "element"])
-        seen = (weights["before"] == 0).groupby([weights["step"] - 1, weights["tensor"]]).agg(["any", "size"])
-        rows = rows.assign(tensor=evidence.names.get_indexer(rows["parameter"])).merge(seen.reset_index())
-        rows = rows.assign(log_chance=rows["size"] * -(rows["zeros"] / rows["numel"])).drop_duplicates(
-            ["step", "tensor"]
-        )
-        steps = rows.groupby("step")
-        absent = rows[
-            ~steps["any"].transform("any").astype(bool) & (steps["log_chance"].transform("sum") < -14)
-        ]
-        if absent.empty:
+        if (absent := _without_zeros(evidence, rows)).empty:
             return
         step, bad = first_step(absent)
         message = (
@@ -48,3 +41,24 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             "after every update."
         )
     yield Finding("pruning", "error", step, ranks_of(bad), message)
+
+
+def _without_zeros(evidence: Evidence, rows: pd.DataFrame) -> pd.DataFrame:
+    """The rounds after which no watched element is zero, unless chance could have hidden them all."""
+    weights = evidence.weights.drop_duplicates(["step", "element"])
+    seen = (
+        (weights["before"] == 0)
+        .groupby([weights["step"], weights["tensor"]])
+        .agg(["any", "size"])
+        .reset_index()
+    )
+    rows = rows.assign(tensor=evidence.names.get_indexer(rows["parameter"])).drop_duplicates(
+        ["step", "tensor"]
+    )
+    # A round falls before its step's update or after it, so its zeros show at this step or the next.
+    shown_at_once = rows.merge(seen[seen["any"]], on=["step", "tensor"])["step"]
+    rows = rows[~rows["step"].isin(shown_at_once)].merge(
+        seen.assign(step=seen["step"] - 1), on=["step", "tensor"]
+    )
+    due = (rows["size"] * rows["zeros"] / rows["numel"]).groupby(rows["step"]).transform("sum")
+    return rows[~rows["step"].isin(rows.loc[rows["any"], "step"]) & (due > _DUE)]

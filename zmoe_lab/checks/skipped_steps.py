@@ -16,8 +16,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if skipped.empty:
         return
     # A rank that never finished the step has still decided, if its optimizer has run.
-    updates = trace.updates
-    ran = updates.loc[updates["master_after"].notna() | updates["consumed"].notna(), ["rank", "step"]]
+    ran = trace.updates.dropna(subset=["master_after", "consumed"], how="all")[["rank", "step"]]
     rows = rows.merge(ran.drop_duplicates(), how="left", indicator=True)
     went_on = rows[~rows["skipped"] & (~rows["unfinished"] | (rows["_merge"] == "both"))]
     split = went_on[went_on["step"].isin(skipped["step"])]

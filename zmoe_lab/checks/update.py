@@ -24,7 +24,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     state = ["consumed", "master_before", "m_before", "v_before", "m_after"]
     rows = rows[
         (rows["rule"] != "other")
-        & np.isfinite(rows[state]).all(axis=1)
+        & np.isfinite(rows[state].to_numpy()).all(axis=1)
         & ~evidence.edited(rows, "weights", "step")
     ]
     rows = rows[rows["consumed"].abs() < 1e18]  # past this its square overflows, in any implementation
@@ -41,7 +41,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if wrong.empty:
         return
     step, bad = first_step(wrong)
-    stage = next(name for name in stages if stages.loc[bad.index, name].any())
+    stage = str(stages.loc[bad.index].any().idxmax())
     bad, watched = bad[stages.loc[bad.index, stage]], int((rows["step"] == step).sum())
     message = (
         f"The {stage} does not follow {'AdamW' if bad['rule'].iloc[0] == 'adamw' else 'Adam'} at "
@@ -105,9 +105,10 @@ def _example(evidence: Evidence, bad: pd.DataFrame, stage: str) -> str:
         verb, found, wanted = "became", bad["v_after"], _second_moment(bad)
     else:
         verb, found, wanted = "took in a gradient of", bad["consumed"], bad["clip_factor"] * bad["reduced"]
-    at = (found - wanted).abs().fillna(np.inf).idxmax()
-    where = f"element {bad['index'][at]} of {evidence.names[bad['tensor'][at]]} on rank {bad['rank'][at]}"
-    return f"At {where} it {verb} {found[at]:.5g} instead of {wanted[at]:.5g}. "
+    at = (found - wanted).abs().fillna(np.inf).to_numpy().argmax()
+    row = bad.iloc[at]
+    where = f"element {row['index']} of {evidence.names[row['tensor']]} on rank {row['rank']}"
+    return f"At {where} it {verb} {found.iloc[at]:.5g} instead of {wanted.iloc[at]:.5g}. "
 
 
 def _suspect(evidence: Evidence, bad: pd.DataFrame, stage: str, watched: int) -> str:

@@ -67,7 +67,7 @@ def without_own_reads(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def add_profile(rows: Rows, seen: TraceData, start_us: float) -> None:
-    def shifted(table: str) -> list[dict[str, Any]]:
+    def shifted(table: str) -> list[Any]:
         frame = seen.tables[table]
         moments = {
             name: frame[name] + start_us for name in ("issue_us", "start_us", "end_us") if name in frame

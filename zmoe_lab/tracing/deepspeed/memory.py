@@ -54,9 +54,8 @@ class MemoryCounter:
         add(
             "optimizer", [self._masters, *(optimizer.state for optimizer in self._optimizers)], self._offloads
         )
-        add(
-            "buffers", [getattr(bucket, "buffer", None) for bucket in wrapper.get("ipg_buckets", {}).values()]
-        )
+        if isinstance(buckets := wrapper.get("ipg_buckets"), dict):
+            add("buffers", [getattr(bucket, "buffer", None) for bucket in buckets.values()])
         add("buffers", map(wrapper.get, _BUFFERS))
         add("gradients", [param.grad for param in self._params])
         add(

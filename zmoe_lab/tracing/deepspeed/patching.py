@@ -22,7 +22,7 @@ class Patches:
             table, f"The tracer does not know this part of DeepSpeed {version}: {why}."
         )
 
-    def guarded(self, table: str, observer: Observer) -> Observer:
+    def guarded(self, table: str, observer: Observer) -> Callable[..., None]:
         def run(*args: Any, **kwargs: Any) -> None:
             if table not in self._broken:
                 try:
