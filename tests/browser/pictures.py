@@ -7,7 +7,7 @@ import io
 import tempfile
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.browser.conftest import REPOSITORY, JupyterLab, open_chromium
 from tests.browser.notebook import Notebook
@@ -18,10 +18,10 @@ from zmoe_lab.views.catalog import VIEWS
 MOE = {"steps": 12, "experts": 4, "ep_size": 2}
 
 
-def save(png, name):
+def save(png, name, margin=0):
     """With few colours, which keeps the repository small."""
-    image = Image.open(io.BytesIO(png)).convert("RGB")
-    image = image.quantize(96, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE)
+    image = ImageOps.expand(Image.open(io.BytesIO(png)).convert("RGB"), margin, "white")
+    image = image.quantize(128, Image.Quantize.MEDIANCUT, dither=Image.Dither.NONE)
     image.save(REPOSITORY / "docs" / "images" / f"{name}.png", optimize=True)
 
 
@@ -41,13 +41,14 @@ def photograph(trace, home):
 
 
 def main():
-    healthy, broken = traced(stall=True, **MOE), traced(broken=True, **MOE)
+    healthy, broken = traced(**MOE), traced(broken=True, **MOE)
+    faulty = {"gradient_scaling": broken, "sync_timeline": traced(stall=True, **MOE)}
     for name, view in VIEWS.items():
         if len(healthy.tables[view.table]):
-            save(view.draw(broken if name == "gradient_scaling" else healthy, step=6).png(), name)
+            save(view.draw(faulty.get(name, healthy), step=6).png(), name)
     save(views.compare(broken, healthy, names=["broken", "fixed"]).png(), "compare")
     with tempfile.TemporaryDirectory() as home:
-        save(photograph(broken, Path(home)), "dashboard")
+        save(photograph(broken, Path(home)), "dashboard", margin=20)
 
 
 if __name__ == "__main__":

@@ -33,8 +33,8 @@ def test_a_gap_between_launches_hides_communication_but_a_stall_does_not():
             phases={"phase": ["backward"], "start_us": [0], "end_us": [300]},
             kernels={
                 "stream": "compute",
-                "issue_us": [0, second_issue],
-                "start_us": [0, 200],
+                "issue_us": [1, second_issue],
+                "start_us": [6, 200],
                 "end_us": [100, 300],
             },
             buckets={"bucket": [0], "start_us": [100], "end_us": [200]},
@@ -42,7 +42,7 @@ def test_a_gap_between_launches_hides_communication_but_a_stall_does_not():
         trace.info.overlap_comm = True
         return views.bucket_flushes(trace).headline.split(": ")[1].split()[0]
 
-    assert (share(200), share(50)) == ("100%", "0%")
+    assert (share(195), share(50)) == ("100%", "0%")
 
 
 def test_the_engine_overlaps_only_when_asked(real):

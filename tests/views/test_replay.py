@@ -41,10 +41,11 @@ def predicted_and_true_saving(with_wait, without_wait, site):
     return recorded.length - predicted, recorded.length - step_of(without_wait)[0].length
 
 
-def test_the_replay_predicts_the_run_without_the_wait(real):
-    predicted, true = predicted_and_true_saving(real(stall=True), real(), "runs.py")
+@pytest.mark.parametrize("size", [{}, {"width": 64, "context": 64}], ids=["host-bound", "device-bound"])
+def test_the_replay_predicts_the_run_without_the_wait(real, size):
+    predicted, true = predicted_and_true_saving(real(stall=True, **size), real(**size), "runs.py")
     assert true > 0
-    assert 0.8 * true <= predicted <= true + 1e-6
+    assert predicted == pytest.approx(true, rel=0.01)
 
 
 def test_the_saving_is_not_the_time_waited(healthy):

@@ -9,6 +9,7 @@ from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import rank_list
 from zmoe_lab.views import intervals, style
 from zmoe_lab.views.bucket_details import draw_flush_list, draw_owners, kind_color
+from zmoe_lab.views.lanes import launch_latency
 from zmoe_lab.views.plot import Plot, span
 from zmoe_lab.views.selection import Selection, choose, select, where
 from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Picture, Sheet
@@ -43,7 +44,9 @@ def backward_pass(at: Selection, micro: int | None) -> Backward:
     if len(kernels):
         starts, ends = kernels.start_us.to_numpy(), kernels.end_us.to_numpy()
         if at.trace.info.overlap_comm:  # a gap until the host launches the next kernel is backward's own time
-            starts, ends = np.r_[starts, ends[:-1]], np.r_[ends, kernels.issue_us.iloc[1:]]
+            issues = kernels.issue_us.to_numpy()
+            launched = issues + launch_latency(issues, starts)
+            starts, ends = np.r_[starts, ends[:-1]], np.r_[ends, np.minimum(starts, launched)[1:]]
         busy = intervals.merged(starts, ends)
     else:
         arrivals = fills.time_us if len(fills) else flushes.flush_us

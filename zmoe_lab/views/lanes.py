@@ -36,6 +36,12 @@ class Timeline:
         return self.finish - self.backlog
 
 
+def launch_latency(issue: np.ndarray, start: np.ndarray) -> float:
+    """How long a launch takes to reach an idle device: a low quantile, since most work also queues."""
+    delays = (start - issue)[(issue > 0) & (start > issue)]
+    return float(np.quantile(delays, 0.02, method="lower")) if len(delays) else 0.0
+
+
 def _device_work(at: Selection) -> dict[str, np.ndarray]:
     """Columns for this step and the one before, which the device may still be working through."""
     sources = (

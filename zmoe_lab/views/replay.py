@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from zmoe_lab.device.clock import Clock
-from zmoe_lab.views.lanes import Timeline
+from zmoe_lab.views.lanes import Timeline, launch_latency
 
 _ROUNDING_US = 1e-3
 
@@ -36,13 +36,12 @@ class Replay:
         began = np.r_[recorded.start, recorded.wait_end]
         self._needs = self._find_needs(began)
         ready = np.r_[recorded.end, -np.inf][self._needs].max(axis=1)
-        # What the record leaves unexplained (launch latency, a peer) stays with whatever held the event up.
-        lag = began - np.maximum(reached, ready)
-        self._latency = float(np.min(recorded.start - issue)) if self.launches else 0.0
-        self._after_host, self._after_needs = (
-            np.where(ready <= reached, lag, 0),
-            np.where(ready > reached, lag, 0),
-        )
+        # What the record leaves unexplained (a slow driver, a peer) stays with whatever held the event up.
+        latency = np.r_[np.full(self.launches, launch_latency(issue, recorded.start)), np.zeros(len(lasted))]
+        earliest = np.minimum(reached + latency, began)
+        held = ready > earliest
+        self._after_host = np.where(held, earliest, began) - reached
+        self._after_needs = np.where(held, began - ready, 0)
 
     def _find_needs(self, began: np.ndarray) -> np.ndarray:
         """For each event and stream, the last launch that had ended when the event went ahead, or -1."""
@@ -59,7 +58,7 @@ class Replay:
 
     def without(self, removed: np.ndarray) -> Timeline:
         """The step without the waits that `removed` marks."""
-        recorded, clock, launches = self.recorded, Clock(self._latency), self.launches
+        recorded, clock, launches = self.recorded, Clock(), self.launches
         events = len(self._order)
         reached, starts, ends = [0.0] * events, [0.0] * events, [0.0] * events + [-np.inf]
         # A blocking copy goes with its wait: both come from the one line.
