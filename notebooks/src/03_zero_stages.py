@@ -89,6 +89,7 @@ held = pd.DataFrame([vars(run[0]) for run in runs], index=[f"stage {s}" for s in
 per_parameter = held[["parameters", "gradients", "optimizer"]] / parameters
 axes = per_parameter.plot.barh(stacked=True, figsize=(8, 2.6), xlabel="bytes per parameter, on each rank")
 axes.bar_label(axes.containers[-1], per_parameter.sum(axis=1).round(1), padding=4)
+axes.set_xlim(0, 17.5)
 axes.invert_yaxis()
 
 # %% [markdown]
@@ -166,20 +167,20 @@ sent.round(2)
 # ## Break it: run out of memory
 #
 # The formula gives the memory *between* steps. What kills a run is the **peak**, which also includes
-# activations and temporary buffers. Give each `lab` device 8 MB.
+# activations and temporary buffers. Give each `lab` device 6 MB.
 #
 # > **Predict.** By the bars above, which is the first stage that should fit?
 
 # %%
 for zero in ({"stage": 0}, {"stage": 2}):
     try:
-        zl.launch(train, zero, ranks=4, device=zl.Lab(capacity=8e6))
+        zl.launch(train, zero, ranks=4, device=zl.Lab(capacity=6e6))
         print(zero, "fits")
     except zl.RankError as error:
         print(zero, "→", error.exception)
 
 # %% [markdown]
-# Stage 0 never had a chance. But stage 2 should have fitted easily! Run it with no limit and look.
+# Stage 0 never had a chance. But stage 2 should have fitted, with room to spare! Run it with no limit and look.
 
 # %%
 roomy = zl.launch(train, {"stage": 2}, ranks=4, device="lab")
@@ -192,7 +193,7 @@ zl.views.memory(roomy.trace)
 #
 # ## Exercise: make it fit
 #
-# Give a `zero_optimization` section with which this model trains on four ranks of 8 MB, without stage 3's
+# Give a `zero_optimization` section with which this model trains on four ranks of 6 MB, without stage 3's
 # extra traffic.
 
 # %%

@@ -22,9 +22,9 @@ def train(bucket_size, overlap=True):
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-3}},
         "zero_optimization": {"stage": 2, "overlap_comm": overlap, "reduce_bucket_size": bucket_size},
     }
-    engine, *_ = zl.initialize(model=GPT(GPTConfig(context=32, width=32, layers=4)), config=config)
+    engine, *_ = zl.initialize(model=GPT(GPTConfig(context=24, width=80, layers=4)), config=config)
     with zl.trace(engine):
-        engine.backward(engine(torch.randint(128, (8, 33)).to(engine.device)))
+        engine.backward(engine(torch.randint(128, (8, 25)).to(engine.device)))
         engine.step()
 
 
@@ -55,7 +55,7 @@ zl.views.bucket_flushes(whole.trace)
 # Press play, or drag the slider, to watch the gradients arrive one by one.
 
 # %%
-several = zl.launch(train, 20_000, ranks=4, device="lab")
+several = zl.launch(train, 100_000, ranks=4, device="lab")
 zl.views.widget("bucket_flushes", several.trace)
 
 # %%
@@ -110,7 +110,7 @@ runs = {
     "one bucket": whole,
     "several": several,
     "one per gradient": zl.launch(train, 1, ranks=4, device="lab"),
-    "several, no overlap": zl.launch(train, 20_000, False, ranks=4, device="lab"),
+    "several, no overlap": zl.launch(train, 100_000, False, ranks=4, device="lab"),
 }
 pd.DataFrame(
     {
@@ -136,10 +136,10 @@ pd.DataFrame(
 # ## Exercise: tune it
 #
 # Find a bucket size for this model that beats every row above. The check gives you the time to beat, and you
-# can try as often as you like. `run.trace.fills` lists each gradient's size.
+# can try as often as you like. `several.trace.fills` lists each gradient's size.
 
 # %%
-bucket_size = 6_000  # SOLUTION
+bucket_size = 30_000  # SOLUTION
 course.check("bucket_size", bucket_size)
 
 # %% [markdown]

@@ -103,7 +103,7 @@ def train(steps, balance_weight=0.01, favour=0.0):
         model.blocks[0].mlp.gate.weight[0] += favour / 2
     config = {
         "train_micro_batch_size_per_gpu": 8,
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-2}},
+        "optimizer": {"type": "AdamW", "params": {"lr": 3e-3}},
         "zero_optimization": {"stage": 2},
     }
     engine, *_ = zl.initialize(model=model, config=config)
@@ -141,7 +141,7 @@ course.source("all_to_all")
 
 # %%
 runs = {
-    f"balance_weight={weight}": zl.launch(train, 25, weight, 0.3, ranks=2, device="cpu")
+    f"balance_weight={weight}": zl.launch(train, 30, weight, 0.5, ranks=2, device="cpu")
     for weight in (0, 0.1)
 }
 

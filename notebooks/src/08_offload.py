@@ -51,9 +51,9 @@ def train(steps, precision, offload=False):
         "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu" if offload else "none"}},
         **precision,
     }
-    engine, *_ = zl.initialize(model=GPT(GPTConfig(context=16, layers=1)), config=config)
+    engine, *_ = zl.initialize(model=GPT(GPTConfig(context=32, width=128, layers=1)), config=config)
     torch.manual_seed(dist.get_rank())
-    tokens = torch.randint(128, (4, 17)).to(engine.device)  # one batch, to be learnt by heart
+    tokens = torch.randint(128, (4, 33)).to(engine.device)  # one batch, to be learnt by heart
     with zl.trace(engine):
         for _ in range(steps):
             engine.backward(engine(tokens))
@@ -155,8 +155,8 @@ course.check("adam_step", adam_step)
 #
 # `zl.CPUAdam` makes **one** trip. It loads a few elements into vector registers, does everything to them, and
 # stores them. On the way it also unscales and clips the gradient, and writes the 16-bit working copy.
-# (DeepSpeed's came with [#484](https://github.com/deepspeedai/DeepSpeed/pull/484).) You will recognise the
-# formula:
+# A config with offload picks this kernel by itself, as DeepSpeed's has since
+# [#484](https://github.com/deepspeedai/DeepSpeed/pull/484). You will recognise the formula:
 
 # %%
 course.source("adam_kernel")
@@ -165,15 +165,16 @@ course.source("adam_kernel")
 # ## The memory limit
 #
 # For each element, Adam must read four floats (w, g, m, v) and write three: 28 bytes. No code can be faster than
-# memory can move those. To estimate that limit, we time `a += b`, which moves 12 bytes and does almost nothing.
+# memory can move those. To estimate that limit, we time two in-place additions on four tensors of the same
+# size. They move 24 bytes an element and do almost nothing else.
 #
 # > **Predict.** How close does the kernel come? These times are **measured** on your machine.
 
 # %%
-n = 10_000_000  # too large for the cache
+n = 16_000_000  # too large for the cache
 weight = torch.randn(n, requires_grad=True)
 weight.grad = torch.randn(n)
-a, b = torch.ones(n), torch.ones(n)
+a, b, c, d = torch.ones(4, n)
 
 
 def best_ms(function):
@@ -185,7 +186,7 @@ times = pd.Series(
     {
         "one operation at a time": best_ms(torch.optim.AdamW([weight], foreach=False).step),
         f"CPUAdam ({kernel.kernel})": best_ms(kernel.step),
-        "moving 28 bytes an element": best_ms(lambda: a.add_(b)) * 28 / 12,
+        "moving 28 bytes an element": best_ms(lambda: (a.add_(b), c.add_(d))) * 28 / 24,
     }
 )
 times.plot.barh(xlabel="milliseconds a step", figsize=(7, 2)).invert_yaxis()

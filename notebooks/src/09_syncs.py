@@ -64,13 +64,13 @@ pd.Series(zl.launch(try_lines, ranks=1, device="lab")[0]).map({True: "waits", Fa
 #
 # ## A healthy step
 #
-# Now a real model, with four MoE layers. `after_moe` lets us add a line to each of them later.
+# Now a real model, with three MoE layers. `after_moe` lets us add a line to each of them later.
 
 
 # %%
 def train(after_moe=None, drop_tokens=True):
     torch.manual_seed(0)
-    model = GPT(GPTConfig(context=32, layers=4, experts=2, ep_size=2, k=1, drop_tokens=drop_tokens))
+    model = GPT(GPTConfig(layers=3, experts=4, ep_size=2, drop_tokens=drop_tokens))
     if after_moe:
         for block in model.blocks:
             block.mlp.register_forward_hook(after_moe)
@@ -83,7 +83,7 @@ def train(after_moe=None, drop_tokens=True):
     torch.manual_seed(engine.global_rank)
     with zl.trace(engine):
         for _ in range(2):
-            loss = engine(torch.randint(128, (8, 33)).to(engine.device, non_blocking=True))
+            loss = engine(torch.randint(128, (8, 65)).to(engine.device, non_blocking=True))
             engine.backward(loss)
             engine.step()
     return loss.item()
@@ -105,7 +105,7 @@ course.source("engine_wait")
 # host in every forward pass, whether or not anyone read them
 # ([#5578](https://github.com/deepspeedai/DeepSpeed/pull/5578)). Let us put that line back.
 #
-# > **Predict.** It copies two integers for each layer. Does the loss change? Does the time?
+# > **Predict.** It copies four integers for each layer. Does the loss change? Does the time?
 
 
 # %%

@@ -1,4 +1,4 @@
-"""Run a notebook from a clean kernel. `python -m tests.course.running NOTEBOOK...` reports time and memory."""
+"""Run a notebook from a clean kernel. `python -m tests.course.running FILE...` gives time and memory."""
 
 import sys
 import tempfile
@@ -19,11 +19,10 @@ class Executed:
     seconds: float
     peak_bytes: int  # of the kernel and its ranks together, with shared pages counted once
 
-    def outputs(self):
-        return [output for cell in self.notebook.cells for output in cell.get("outputs", ())]
-
-    def texts(self, kind="text/plain"):
-        return [output.data[kind] for output in self.outputs() if kind in output.get("data", {})]
+    def texts(self):
+        """Each output, as it was printed or in its plain form."""
+        outputs = [output for cell in self.notebook.cells for output in cell.get("outputs", ())]
+        return [output.get("text") or output.get("data", {}).get("text/plain", "") for output in outputs]
 
     def verdicts(self):
         return [text for text in self.texts() if text.startswith("Exercise ")]

@@ -16,7 +16,7 @@ _EXPLANATIONS = {
     "such as `zl.safe_get_full_fp32_param`.",
     "'NoneType'": "Something is `None`. Remember that collectives work in place and return nothing, and "
     "that `param.grad` is `None` under ZeRO.",
-    "host tensor": "A host tensor met the device. Move it there first, with `.to(device)`.",
+    "No backend type": "A collective got a host tensor. Move it to the device first, with `.to(device)`.",
     "same device": "A host tensor met a device tensor. Give new tensors `device=` that of your input.",
 }
 

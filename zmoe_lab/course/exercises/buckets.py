@@ -39,7 +39,7 @@ def _fault(flushes: Sizes, capacity: int) -> str:
             reason = (
                 "An exact fit is a fit." if together == capacity else "It should leave only when it must."
             )
-            return f"A bucket left with {sum(flush)} of {capacity}, though the next {following[0]} fitted. {reason}"
+            return f"A bucket left with {sum(flush)} of {capacity}, but {following[0]} more fitted. {reason}"
     return ""
 
 
@@ -58,29 +58,24 @@ def _flushes(answer: bench.Answer, capacities: tuple[int, ...]) -> list[Sizes]:
     return results
 
 
-_GOOD_SIZE, _ALLOWANCE = 4_000, 1.05
+_GOOD_SIZE, _ALLOWANCE = 40_000, 1.03
 
 
 def bucket_size(size: Any) -> Iterator[Trial]:
     if not isinstance(size, int | float) or not size >= 1 or size % 1:
         raise Mistake(f"A bucket size is a whole number of elements, such as `1000`, not `{size!r}`.")
-    for ranks in (4,):
-        (yours, flushes), (good, _) = launch(
-            _backward_times, [int(size), _GOOD_SIZE], ranks=ranks, device="lab"
-        )[0]
-        hint = ""
-        if yours > _ALLOWANCE * good and size > _GOOD_SIZE:
-            hint = "Too large: much of the gradient leaves only when backward is over, with nothing to hide behind."
-        elif yours > _ALLOWANCE * good:
-            hint = f"Too small: each of the {flushes} collectives pays the network's latency again."
-        measured = (
-            f"{flushes} flushes, {yours:.2f} ms modelled; the mark to beat is {_ALLOWANCE * good:.2f} ms"
-        )
-        yield Trial(f"{ranks} ranks, buckets of {int(size):,}", measured, hint)
+    (yours, flushes), (good, _) = launch(_backward_times, [int(size), _GOOD_SIZE], ranks=4, device="lab")[0]
+    mark, hint = _ALLOWANCE * good, ""
+    if yours > mark and size > _GOOD_SIZE:
+        hint = "Too large: much of the gradient leaves late, with little of backward left to hide behind."
+    elif yours > mark:
+        hint = f"Too small: each of the {flushes} collectives pays the network's latency again."
+    measured = f"{flushes} flushes, {yours:.2f} ms modelled; the time to beat is {mark:.2f} ms"
+    yield Trial(f"4 ranks, buckets of {int(size):,}", measured, hint)
 
 
 def _backward_times(sizes: list[int]) -> list[tuple[float, int]]:
-    """For each size, the modelled milliseconds of backward with its reductions, and how many those were."""
+    """For each size, on the lesson's model: backward's modelled milliseconds, and its flushes."""
     results = []
     for size in sizes:
         config = {
@@ -88,14 +83,11 @@ def _backward_times(sizes: list[int]) -> list[tuple[float, int]]:
             "optimizer": {"type": "AdamW", "params": {"lr": 1e-3}},
             "zero_optimization": {"stage": 2, "overlap_comm": True, "reduce_bucket_size": size},
         }
-        engine = initialize(model=GPT(GPTConfig(context=16, width=32, layers=4)), config=config)[0]
-        loss, seen = engine(torch.randint(128, (8, 17)).to(engine.device)), list[events.Event]()
-        module = torch.get_device_module(engine.device)
-        module.synchronize()
-        start, unsubscribe = engine.accelerator.now_us(), engine.subscribe(seen.append)
+        engine = initialize(model=GPT(GPTConfig(context=24, width=80, layers=4)), config=config)[0]
+        loss, seen = engine(torch.randint(128, (8, 25)).to(engine.device)), list[events.Event]()
+        start_us, unsubscribe = engine.accelerator.stream_us(), engine.subscribe(seen.append)
         engine.backward(loss)
-        module.synchronize()
         unsubscribe()
         flushes = sum(isinstance(event, events.BucketFlushed) for event in seen)
-        results.append(((engine.accelerator.now_us() - start) / 1000, flushes))
+        results.append(((engine.accelerator.stream_us() - start_us) / 1000, flushes))
     return results

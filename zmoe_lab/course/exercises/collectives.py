@@ -53,8 +53,8 @@ def two_halves(answer: bench.Answer) -> Iterator[Trial]:
         else:
             suspects = {"": total, "That is the mean. This exercise wants the sum.": total / ranks}
             hint = bench.first_match(results, suspects, "Gather the chunk that the reduce-scatter gave you.")
-        measured = f"called {', '.join(calls) or 'nothing'}; the sum is {bench.in_words(bench.factor(results, total))}"
-        yield Trial(f"{ranks} ranks", measured, hint)
+        size = bench.in_words(bench.factor(results, total))
+        yield Trial(f"{ranks} ranks", f"called {', '.join(calls) or 'nothing'}; the sum is {size}", hint)
 
 
 def _inputs(ranks: int) -> Tensor:

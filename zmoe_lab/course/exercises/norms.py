@@ -29,7 +29,7 @@ def global_norm(answer: bench.Answer) -> Iterator[Trial]:
                 "That adds norms. It is squares that add: take the root last.": own.sqrt().sum(),
                 "That averages the ranks' norms, which is right only if they hold the same values. Add "
                 "squares.": own.sqrt().mean(),
-                "That averages the squares. The ranks hold different elements, so add them.": own.mean().sqrt(),
+                "That averages the squares. Ranks hold different elements, so add them.": own.mean().sqrt(),
             }
             hint = bench.first_match(
                 yours, suspects, "Add `squared / copies` over every share of every rank, then take the root."
@@ -65,7 +65,7 @@ def clip_factor(answer: bench.Answer) -> Iterator[Trial]:
         for limit, before, after in bench.run(_clip, answer, stage, ranks=ranks)[0]:
             suspects = {
                 "": min(before, limit),
-                "The norm is above the limit and was not clipped. Is that a `max` where you meant `min`?": before,
+                "A norm above the limit was not clipped. Is that a `max` where you meant `min`?": before,
                 "A gradient below the limit was scaled up to it. Clipping only ever shrinks.": limit,
                 "The ratio is upside down: the gradient is multiplied by what you return.": before**2 / limit,
             }

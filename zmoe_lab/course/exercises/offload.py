@@ -23,7 +23,7 @@ def any_overflow(answer: bench.Answer) -> Iterator[Trial]:
             if set(votes) == {skipped}:
                 hint = ""
             elif len(set(votes)) > 1:
-                hint = "The ranks disagree: some would skip while the others step. Share the flag with a collective."
+                hint = "The ranks disagree: some would skip while others step. All-reduce the flag."
             elif not skipped:
                 hint = (
                     "Every element is finite, and you reported an overflow. Return True for a bad gradient."

@@ -19,7 +19,7 @@ def capacity(answer: bench.Answer) -> Iterator[Trial]:
     results = bench.run(_capacities, answer, ranks=2)[0]
     for (experts, k, factor), (tokens, yours, right) in zip(_LAYERS, results, strict=True):
         share = tokens * k / experts * factor
-        hint = "An expert's fair share is the number of choices over the number of experts. Scale it by `factor`."
+        hint = "A fair share is the number of choices over the number of experts. Scale it by `factor`."
         if yours == right:
             hint = ""
         elif abs(yours - share) < 1:
@@ -50,15 +50,15 @@ def _capacities(answer: bench.Answer) -> list[tuple[int, float, int | None]]:
 
 def top1_gate(answer: bench.Answer) -> Iterator[Trial]:
     for ranks, ep_size in ((2, 1), (4, 2)):
-        for ratio, loss, right_loss, dropped in bench.run(_train, answer, ep_size, ranks=ranks)[:1]:
-            hint = ""
-            if not bench.close(ratio, 1):
-                hint = "The routing is right, but the router's gradient is not. Do not detach the weights."
-            measured = (
-                f"{dropped} tokens dropped; loss {loss:.5f} against the built-in gate's {right_loss:.5f}; "
-                f"the router's gradient is {bench.in_words(ratio)}"
-            )
-            yield Trial(f"{ranks} ranks, ep={ep_size}", measured, hint)
+        ratio, loss, right_loss, dropped = bench.run(_train, answer, ep_size, ranks=ranks)[0]
+        hint = ""
+        if not bench.close(ratio, 1):
+            hint = "The routing is right, but the router's gradient is not. Do not detach the weights."
+        measured = (
+            f"{dropped} tokens dropped; loss {loss:.5f} against the built-in gate's {right_loss:.5f}; "
+            f"the router's gradient is {bench.in_words(ratio)}"
+        )
+        yield Trial(f"{ranks} ranks, ep={ep_size}", measured, hint)
 
 
 def _train(answer: bench.Answer, ep_size: int) -> tuple[float, float, float, int]:

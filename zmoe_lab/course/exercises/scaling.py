@@ -1,7 +1,7 @@
 """Lesson 6: what a gradient is divided by."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -12,19 +12,32 @@ from zmoe_lab.course.verdict import Mistake, Trial
 from zmoe_lab.engine.engine import Engine
 from zmoe_lab.zero.access import safe_get_full_grad
 
+Pair = tuple[dict[str, Tensor], dict[str, Tensor]]  # the answer's gradients and the right ones, by kind
+
 # By number of ranks: the (ep_size, accumulation steps) to try.
 _LAYOUTS = {4: ((1, 1), (2, 1), (4, 1), (2, 3)), 3: ((1, 2),)}
 
 
 def divisor(answer: bench.Answer) -> Iterator[Trial]:
     for ranks, layouts in _LAYOUTS.items():
-        ratios = bench.run(_divide, answer, layouts, ranks=ranks)[0]
+        ratios = _ratios(bench.run(_divide, answer, layouts, ranks=ranks))
         for (ep_size, steps), (dense, expert) in zip(layouts, ratios, strict=True):
             measured = f"dense gradients are {bench.in_words(dense)}; experts' are {bench.in_words(expert)}"
             hint = _divisor_hint(dense, expert, ranks, ep_size, steps)
             yield Trial(
                 f"{ranks} ranks, ep={ep_size}, {steps} micro-batch{'es' * (steps > 1)}", measured, hint
             )
+
+
+def _ratios(by_rank: Sequence[list[Pair]]) -> Iterator[tuple[float, float]]:
+    """Each layout's dense and expert factor, over all ranks: one rank's experts may have got no token."""
+
+    def ratio(pairs: Sequence[Pair], kind: str) -> float:
+        yours, right = (torch.cat([one[kind] for one in side]) for side in zip(*pairs, strict=True))
+        return bench.factor(yours, right)
+
+    for pairs in zip(*by_rank, strict=True):
+        yield ratio(pairs, "dense"), ratio(pairs, "expert")
 
 
 def _divisor_hint(dense: float, expert: float, ranks: int, ep_size: int, steps: int) -> str:
@@ -39,7 +52,7 @@ def _divisor_hint(dense: float, expert: float, ranks: int, ep_size: int, steps: 
     if not bench.close(dense, 1):
         return f"Dense gradients are {bench.in_words(dense)}. How many losses do {ranks} ranks add up?"
     if ep_size == 1:
-        return f"Experts' gradients are {bench.in_words(expert)} even at ep=1, where every rank has every expert."
+        return f"Experts' gradients are {bench.in_words(expert)} even at ep=1, where all ranks hold them all."
     advice = (
         f"Only {ranks // ep_size} ranks hold each expert, but whose tokens has each of them seen?"
         if expert > 1
@@ -48,17 +61,17 @@ def _divisor_hint(dense: float, expert: float, ranks: int, ep_size: int, steps: 
     return f"Experts' gradients are right at ep=1, {bench.in_words(expert)} at ep={ep_size}. {advice}"
 
 
-def _divide(answer: bench.Answer, layouts: tuple[tuple[int, int], ...]) -> list[tuple[float, ...]]:
+def _divide(answer: bench.Answer, layouts: tuple[tuple[int, int], ...]) -> list[Pair]:
     def part(*arguments: object) -> float:
         if not 0 < (value := bench.as_number(answer(*arguments))) < math.inf:
             raise Mistake(f"A divisor must be a positive number, and yours is {value}.")
         return value
 
-    ratios = []
+    pairs = []
     for ep_size, steps in layouts:
         yours, right = (_gradients(_engine(ep_size, steps, **parts)) for parts in ({"divisor": part}, {}))
-        ratios.append(tuple(bench.factor(yours[kind], right[kind]) for kind in ("dense", "expert")))
-    return ratios
+        pairs.append((yours, right))
+    return pairs
 
 
 def _engine(ep_size: int, steps: int = 1, **parts: bench.Answer) -> Engine:
@@ -81,23 +94,23 @@ def _by_kind(engine: Engine, gradients: dict[str, Tensor | None]) -> dict[str, T
 
 def average_gradient(answer: bench.Answer) -> Iterator[Trial]:
     ep_sizes = (1, 2, 4)
-    results = bench.run(_average, answer, ep_sizes, ranks=4)[0]
+    results = _ratios(bench.run(_average, answer, ep_sizes, ranks=4))
     for ep_size, (dense, expert) in zip(ep_sizes, results, strict=True):
         hint = _divisor_hint(dense, expert, 4, ep_size, 1)
         if math.isnan(dense):
             hint = "Dense gradients point the wrong way. Each must be summed over all ranks, in place."
         elif math.isnan(expert):
             hint = (
-                f"At ep={ep_size} the experts' gradients point the wrong way. Ranks hold different experts, so "
-                "sum only over those that hold this one: pass `group=holders`."
+                f"At ep={ep_size} the experts' gradients point the wrong way. Ranks hold different experts, "
+                "so sum only over those that hold this one: pass `group=holders`."
             )
         measured = f"dense gradients are {bench.in_words(dense)}; experts' are {bench.in_words(expert)}"
         yield Trial(f"4 ranks, ep={ep_size}", measured, hint)
 
 
-def _average(answer: bench.Answer, ep_sizes: tuple[int, ...]) -> list[tuple[float, ...]]:
+def _average(answer: bench.Answer, ep_sizes: tuple[int, ...]) -> list[Pair]:
     """Reduce plain autograd's gradients with the answer, and hold them against the engine's."""
-    ratios, everyone = [], range(dist.get_world_size())
+    pairs, everyone = [], range(dist.get_world_size())
     for ep_size in ep_sizes:
         engine, model = _engine(ep_size), bench.tiny_model(experts=4, ep_size=ep_size)
         right = _gradients(engine)
@@ -108,5 +121,5 @@ def _average(answer: bench.Answer, ep_sizes: tuple[int, ...]) -> list[tuple[floa
             returned = answer(param.grad, holders)
             param.grad = returned if isinstance(returned, Tensor) else param.grad
         yours = _by_kind(engine, {name: param.grad for name, param in model.named_parameters()})
-        ratios.append(tuple(bench.factor(yours[kind], right[kind]) for kind in ("dense", "expert")))
-    return ratios
+        pairs.append((yours, right))
+    return pairs

@@ -14,7 +14,7 @@ from zmoe_lab.engine import initialize
 from zmoe_lab.models import GPT, GPTConfig
 from zmoe_lab.ranks import RankError, launch
 
-CAPACITY = 8_000_000  # bytes; the lesson states this figure and has the same model
+CAPACITY = 6_000_000  # bytes; the lesson states this figure and has the same model
 
 
 def chunk_bounds(answer: bench.Answer) -> Iterator[Trial]:
@@ -57,7 +57,7 @@ def state_bytes(answer: bench.Answer) -> Iterator[Trial]:
         for stage, (yours, held) in enumerate(bench.run(_bytes, answer, ranks=ranks)[0]):
             hint = "" if math.isclose(yours, held, rel_tol=0.02) else _WHAT_IS_SHARDED[stage]  # padding
             if stage == 0 and bench.close(yours / held, 12 / 16, 0.02):
-                hint = "4 bytes are missing. The optimizer keeps an fp32 master weight beside Adam's two moments."
+                hint = "4 bytes are missing. The optimizer keeps an fp32 master weight beside its moments."
             yield Trial(
                 f"{ranks} ranks, stage {stage}", f"you say {yours:,.0f}; the engine holds {held:,}", hint
             )
