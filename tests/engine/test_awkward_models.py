@@ -1,5 +1,6 @@
 """Models that do what real models do, against plain PyTorch."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -70,13 +71,18 @@ class Borrowing(Base):
         return self.b(nn.functional.linear(x, self.a[0].weight) @ self.a[2].weight.T)
 
 
+@dataclass
+class Wrapped:
+    view: torch.Tensor
+
+
 class Positions(nn.Module):
     def __init__(self):
         super().__init__()
         self.table = nn.Parameter(torch.zeros(20, WIDTH))
 
     def forward(self, length):
-        return {"view": self.table[:length]}
+        return {"in": Wrapped(self.table[:length])}
 
 
 class ReturnsAView(Base):
@@ -85,7 +91,13 @@ class ReturnsAView(Base):
         self.positions = Positions()
 
     def body(self, x, rank):
-        return self.b(self.a(x * self.positions(len(x))["view"]))
+        return self.b(self.a(x * self.positions(len(x))["in"].view))
+
+
+class TwoPassesWithABorrowedHead(Base):
+    def forward(self, tokens, rank):
+        hidden = [self.a(self.embed(part)) for part in (tokens[:5], tokens[5:])]
+        return sum(nn.functional.linear(part, self.embed.weight).logsumexp(dim=1).mean() for part in hidden)
 
 
 class Stashing(nn.Linear):
@@ -152,6 +164,7 @@ MODELS = [
     ReturnsAView,
     SideOutput,
     OddShapes,
+    TwoPassesWithABorrowedHead,
 ]
 
 
@@ -230,3 +243,35 @@ def test_several_backward_passes_before_one_step_add_up(ranks, stage):
     everything = [inputs(rank, 0, micro) for rank in range(2) for micro in range(2)]
     for name, expected in reference.gradients(plain, reference.distinct_weights(plain), everything).items():
         assert (grads[name] - expected).norm() <= 1e-5 * expected.norm()
+
+
+class CheckpointedWithAnUnusedTail(Base):
+    def __init__(self):
+        super().__init__()
+        self.pooler = nn.Linear(WIDTH, WIDTH)
+
+    def body(self, x, rank):
+        return checkpoint(self.b, checkpoint(self.a, x, use_reentrant=True), use_reentrant=True)
+
+
+def test_an_unused_parameter_in_a_hidden_graph_holds_buckets_back_only_once(ranks):
+    results, _ = harness.check(ranks(2), scenario(CheckpointedWithAnUnusedTail))
+    first = [flush.reason for flush in harness.of_type(results[0], BucketFlushed) if flush.bucket == 0]
+    assert first == ["end of backward", "full", "full"]
+
+
+def generator_and_critic():
+    generator, critic = (harness.start(scenario(Base)) for _ in range(2))
+    tokens = reference.batch(0, 0, 0).to(critic.device)
+    generator.backward(critic.module.b(generator.module.embed(tokens)).sum())
+    generator.step()
+    harness.micro_step(critic, (tokens, 0))
+    alone = harness.start(scenario(Base))
+    harness.micro_step(alone, (tokens, 0))
+    return generator.get_global_grad_norm(), critic.get_global_grad_norm(), alone.get_global_grad_norm()
+
+
+def test_one_engines_backward_may_pass_through_another(ranks):
+    generator, critic, alone = ranks(1).run(generator_and_critic)[0]
+    assert generator > 0
+    assert critic == alone

@@ -112,7 +112,7 @@ def test_stage_3_really_frees_parameters_after_forward(ranks, checkpointing):
 def train_within(capacity, stage):
     gc.collect()
     accelerator = zl.init_distributed()
-    zl.init_distributed(zl.Lab(capacity=accelerator.allocated_bytes() + capacity, strict=True))
+    zl.init_distributed(device=zl.Lab(capacity=accelerator.allocated_bytes() + capacity, strict=True))
     try:
         model = GPTConfig(vocab_size=16, context=8, width=128, layers=6)
         engine, batch = gpt_engine(model, stage=stage, precision="bf16", bucket=70_000)
@@ -124,7 +124,7 @@ def train_within(capacity, stage):
     except torch.OutOfMemoryError:
         return "out of memory"
     finally:
-        zl.init_distributed(zl.Lab(strict=True))
+        zl.init_distributed(device=zl.Lab(strict=True))
 
 
 def test_a_model_too_large_for_stage_1_trains_at_stage_3(ranks):
@@ -149,3 +149,22 @@ def test_a_huge_bucket_size_allocates_only_what_the_model_needs(ranks):
         return (accelerator.take_peak_bytes() - before) / sum(shard.numel for shard in engine.shards.values())
 
     assert ranks(2).run(peak)[0] < 16  # bytes per parameter: what plain Adam needs with no sharding
+
+
+def bytes_left_behind(stage):
+    gc.collect()
+    accelerator = zl.init_distributed()
+    before = accelerator.allocated_bytes()
+    engine, batch = gpt_engine(small(experts=2, ep_size=2), stage=stage)
+    zl.Pruner(engine)
+    with zl.trace(engine):
+        engine.backward(engine(batch))
+        engine.step()
+    del engine, batch
+    gc.collect()
+    return accelerator.allocated_bytes() - before
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_an_engine_that_nobody_holds_is_freed(ranks, stage):
+    assert ranks(2).run(bytes_left_behind, stage)[0] == 0

@@ -135,7 +135,8 @@ def after_a_failure(stage, where, error):
         with (
             middle.weight.register_hook(fail)
             if where == "backward"
-            else middle.register_forward_pre_hook(fail), pytest.raises(error)
+            else middle.register_forward_pre_hook(fail),
+            pytest.raises(error),
         ):
             engine.backward(engine(tokens(engine)))
         assert not engine.zero.visits.residency.gatherer.live
@@ -204,3 +205,68 @@ def test_evaluation_needs_no_optimizer(ranks):
     plain = harness.moe_scenario(2).plain()
     plain.load_state_dict(reference.distinct_weights(plain))
     assert ranks(2).run(evaluate, 3)[1] == pytest.approx(plain(reference.batch(1, 0, 0)).item(), rel=1e-6)
+
+
+def crossed_all_to_alls():
+    engine = harness.start(harness.moe_scenario(2))
+    x = engine.module.embed(tokens(engine))
+    outputs = [layer(x)[0] for layer in (engine.module.first, engine.module.second)]
+    with pytest.raises(zl.RankMismatchError, match=r"rank 1: .*first combine second"):
+        engine.backward(outputs[dist.get_rank()].sum())
+
+
+def test_ranks_whose_losses_use_different_moe_layers(ranks):
+    ranks(2).run(crossed_all_to_alls)
+
+
+def between_forward_and_backward():
+    engine = dense(stage=3, stage3_max_reuse_distance=10**9)
+    loss = engine(tokens(engine))
+    with pytest.raises(ReleasedParameterError):  # its memory is still there, but not for long
+        engine.module.middle.weight.detach().sum()
+    with torch.no_grad():
+        engine(tokens(engine))
+    with pytest.raises(ReleasedParameterError, match=r"not loss\.backward"):
+        engine(tokens(engine)).backward()
+    engine.backward(loss)
+
+
+def test_parameters_kept_for_backward_are_guarded_too(ranks):
+    ranks(2).run(between_forward_and_backward)
+
+
+def stale_graph_and_thawed_parameter(stage):
+    engine = dense(stage=stage)
+    first, second = engine(tokens(engine)), engine(tokens(engine))
+    engine.backward(first)
+    engine.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        engine.backward(second)
+
+    model = reference.Net()
+    model.head.requires_grad_(False)
+    engine = zl.initialize(model=model, config=harness.config(stage=stage))[0]
+    model.head.requires_grad_(True)
+    with pytest.raises(RuntimeError, match=r"head\.weight was frozen"):
+        engine.backward(engine(tokens(engine)))
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_gradients_that_would_be_silently_wrong(ranks, stage):
+    ranks(2).run(stale_graph_and_thawed_parameter, stage)
+
+
+def norm_with_zero_grad(discards):
+    engine = dense(accumulation=2)
+    if discards:
+        engine.backward(engine(tokens(engine)) * 5)
+    for _ in range(2):
+        if discards:
+            engine.zero_grad()
+        harness.micro_step(engine, (tokens(engine),))
+    assert engine.was_step_applied()
+    return engine.get_global_grad_norm()
+
+
+def test_zero_grad_drops_only_a_gradient_that_was_not_stepped(ranks):
+    assert ranks(1).run(norm_with_zero_grad, True)[0] == ranks(1).run(norm_with_zero_grad, False)[0]

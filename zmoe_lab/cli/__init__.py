@@ -12,8 +12,7 @@ __all__ = ["main"]
 COMMANDS = {"lab": lab, "demo": demo, "report": report, "doctor": doctor}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 0 if all is well, 1 if a check or a rank failed, and 2 on bad input."""
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="zmoe-lab", description="See and check the inside of sharded training."
     )
@@ -21,6 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0 if all is well, 1 if a check or a rank failed, and 2 on bad input."""
+    parser = build_parser()
     options, unknown = parser.parse_known_args(argv)
     if unknown and options.command != "lab":
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")

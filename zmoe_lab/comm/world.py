@@ -11,8 +11,11 @@ import torch.distributed as dist
 from zmoe_lab import device as devices
 
 
-def init_distributed(device: Any = None) -> devices.Accelerator:
-    """Select the device and make `torch.distributed` ready, if nobody has yet."""
+def init_distributed(dist_backend: str | None = None, *, device: Any = None, **_: Any) -> devices.Accelerator:
+    """Select the device and make `torch.distributed` ready, if nobody has yet.
+
+    DeepSpeed's arguments are accepted, but the device decides the backend and the launcher the rest.
+    """
     accelerator = devices.select(device)
     if dist.is_initialized():
         return accelerator

@@ -52,6 +52,7 @@ class Engine(Queries, Checkpointing, nn.Module):
         self.global_steps = self.skipped_steps = 0
         self.micro = 0  # the micro-batch within the accumulation window
         self._forced_boundary: bool | None = None
+        self._awaits_step = self._applied = False
         self._norm: float | None = None
 
         accumulates = settings.accumulation_steps > 1
@@ -110,6 +111,7 @@ class Engine(Queries, Checkpointing, nn.Module):
             except BaseException:
                 self._start_window()  # half a backward pass must never reach the optimizer
                 raise
+        self._awaits_step = True
         return loss.detach() / steps if steps > 1 else loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -117,6 +119,7 @@ class Engine(Queries, Checkpointing, nn.Module):
         self._require_optimizer()
         if not self.is_gradient_accumulation_boundary():
             self.micro += 1
+            self._awaits_step = self._applied = False
             return
         if not self.zero.reducer.is_reduced:
             raise RuntimeError(
@@ -134,7 +137,7 @@ class Engine(Queries, Checkpointing, nn.Module):
         scale, limit = self.zero.loss_scale, self.settings.gradient_clipping
         norm = self._norm = self._global_norm() / scale
         # One non-finite element on any rank spoils the norm on all, so they skip together.
-        usable = self._is_usable(norm)
+        usable = self._applied = self._is_usable(norm)
         clip = self.parts.clip(norm, limit) if usable and limit > 0 else 1.0
         self.hooks.emit(events.NormComputed(norm, limit, clip, scale))
         self.scaler.update(overflow=not usable)
@@ -158,11 +161,13 @@ class Engine(Queries, Checkpointing, nn.Module):
         return math.isfinite(norm)
 
     def _start_window(self) -> None:
-        self.micro = 0
+        self.micro, self._awaits_step = 0, False
         self.zero.end_window()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Does nothing: `step` clears the gradients when their window ends."""
+        """Between `backward` and `step`, throw the window away. Elsewhere it is harmless: `step` clears."""
+        if self._awaits_step:
+            self._start_window()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` will change the weights."""
@@ -177,6 +182,10 @@ class Engine(Queries, Checkpointing, nn.Module):
     def get_global_grad_norm(self) -> float | None:
         """The last optimizer step's norm, before clipping; None until there has been one."""
         return self._norm
+
+    def was_step_applied(self) -> bool:
+        """Whether the last call of `step` changed the weights."""
+        return self._applied
 
     def memory(self) -> dict[str, ModelState]:
         """This rank's bytes of model state, on the "device" and on the "host"."""

@@ -1,5 +1,6 @@
 """`initialize`: check everything, then shard the model and build its engine."""
 
+import argparse
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -56,7 +57,7 @@ def initialize(
 
     parts = parts or Parts()
     parsed = read_config(source, auto)
-    accelerator = init_distributed(device)
+    accelerator = init_distributed(device=device)
     settings = parsed.resolve(world.size(), _hidden_size(model))
     on_host = settings.zero.offload_optimizer or accelerator.device.type == "cpu"
     optimizer = _optimizer(optimizer, model_parameters, model, settings, parts, on_host)
@@ -70,6 +71,13 @@ def initialize(
     _check_model(model)
     engine = Engine(model, optimizer, scheduler, parsed, settings, parts, accelerator)
     return engine, optimizer, loader, scheduler
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """DeepSpeed's two flags. Pass the parsed result to `initialize` as `args`."""
+    parser.add_argument("--deepspeed", action="store_true", help="accepted for DeepSpeed's sake")
+    parser.add_argument("--deepspeed_config", help="the JSON config")
+    return parser
 
 
 def _optimizer(

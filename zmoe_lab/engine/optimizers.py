@@ -1,5 +1,6 @@
 """Which optimizer a config means, and whether the user's own can be sharded."""
 
+import re
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from zmoe_lab.engine.settings import Choice
 from zmoe_lab.optim import CPUAdam
 
 # These look at a whole matrix or the whole model, and a rank has only flat chunks.
-_NOT_ELEMENT_WISE = ("LBFGS", "Adafactor", "Muon", "SparseAdam", "Lamb", "FusedLamb", "Lars", "Shampoo")
+_NOT_ELEMENT_WISE = re.compile(
+    "lbfgs|adafactor|muon|sparseadam|lamb(?!da)|lars|shampoo|soap|novograd", re.IGNORECASE
+)
 
 
 def from_config(
@@ -38,7 +41,7 @@ def from_config(
 
 def check(optimizer: torch.optim.Optimizer, model: nn.Module, on_host: bool) -> None:
     name = type(optimizer).__name__
-    if any(cls.__name__ in _NOT_ELEMENT_WISE for cls in type(optimizer).__mro__):
+    if any(_NOT_ELEMENT_WISE.search(cls.__name__) for cls in type(optimizer).__mro__):
         raise ConfigError(
             f"{name} is not element-wise, so it cannot update flat chunks. AdamW or SGD would work."
         )

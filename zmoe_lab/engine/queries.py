@@ -1,5 +1,7 @@
 """The questions that DeepSpeed scripts ask of an engine, under DeepSpeed's names."""
 
+import os
+
 import torch
 
 from zmoe_lab.engine.settings import Settings
@@ -36,6 +38,10 @@ class Queries:
 
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    @property
+    def local_rank(self) -> int:
+        return int(os.environ.get("LOCAL_RANK", 0))
 
     @property
     def loss_scale(self) -> float:

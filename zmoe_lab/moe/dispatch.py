@@ -5,6 +5,7 @@ the rank that holds its expert, and a second one brings the results back to the 
 Shape suffixes: T tokens, K choices per token, S slots, E experts, H hidden size.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from zmoe_lab import device
 from zmoe_lab.comm import Group, collectives
+
+_numbers = itertools.count()
 
 
 def fill_slots(tokens_TH: Tensor, slots_TK: Tensor, total: int) -> Tensor:
@@ -76,6 +79,7 @@ class AllToAll(torch.autograd.Function):
         ctx: Any, rows: Tensor, receive: list[int], send: list[int], group: Group, label: str
     ) -> Tensor:
         ctx.way_back = (send, receive, group, label)
+        ctx.all_to_all = next(_numbers)  # by which ranks check that their graphs hold the same ones
         out = rows.new_empty(sum(receive), rows.shape[1])
         with device.current().label(label):
             collectives.all_to_all(out, rows.contiguous(), receive, send, group).wait()

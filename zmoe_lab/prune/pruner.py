@@ -5,7 +5,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from zmoe_lab.zero.shard import Shard
 _CHOICES = {"criterion": ("magnitude", "snip", "snip_momentum"), "scope": ("global", "layer")}
 
 # An engine listens to its newest pruner only, so that a notebook cell can run twice.
-_unsubscribes: WeakKeyDictionary[events.Hooks, "Callable[[], None]"] = WeakKeyDictionary()
+_newest: WeakKeyDictionary[events.Hooks, "ref[Pruner]"] = WeakKeyDictionary()
 
 
 class Pruner:
@@ -65,8 +65,10 @@ class Pruner:
         self._histograms: dict[str, list[tuple[int, int]]] = {}
         self._reached = 0  # how many of the schedule's steps have been acted on
         self._scored_this_step = False
-        _unsubscribes.pop(engine.hooks, lambda: None)()
-        self._unsubscribe = _unsubscribes[engine.hooks] = engine.hooks.subscribe(self._on_event)
+        if engine.hooks in _newest and (earlier := _newest[engine.hooks]()) is not None:
+            earlier._unsubscribe()
+        _newest[engine.hooks] = ref(self)
+        self._unsubscribe: Callable[[], None] = engine.hooks.subscribe(self._on_event)
 
     def prune(self, sparsity: float | None = None) -> None:
         """Prune now, to the pruner's sparsity or this one. What is pruned already stays pruned."""

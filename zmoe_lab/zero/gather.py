@@ -51,7 +51,7 @@ def _gather_batch(batch: Sequence[Shard]) -> None:
 
 
 class Gatherer:
-    """Moves stage 3's transient parameters between their three states. `Prefetcher` decides when."""
+    """Moves stage 3's transient parameters between their three states. `Residency` decides when."""
 
     def __init__(
         self, accelerator: Accelerator, hooks: Hooks, on_use: Callable[[nn.Parameter], object]
@@ -85,6 +85,13 @@ class Gatherer:
             self._arriving.pop(shard).wait()
             placeholder.reveal(shard.param, shard.unpadded(shard.whole))
             shard.state = State.WHOLE
+
+    @_as_ordinary_tensors
+    def set_aside(self, shard: Shard) -> None:
+        """WHOLE -> ARRIVING, as if prefetched. The memory stays, but every use must ask for it again."""
+        placeholder.hide(shard.param, shard.name, self._on_use)
+        self._arriving[shard] = collectives.Pending()
+        shard.state = State.ARRIVING
 
     @_as_ordinary_tensors
     def release(self, shard: Shard, spare_views: bool = False) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from zmoe_lab.events import Hooks
 from zmoe_lab.zero import construction, gather
 from zmoe_lab.zero.buckets import BucketRule, plan_buckets
 from zmoe_lab.zero.edits import Edits
-from zmoe_lab.zero.owners import owners
+from zmoe_lab.zero.owners import owner_of, owners
 from zmoe_lab.zero.reducer import Reducer
 from zmoe_lab.zero.replay import Replay
 from zmoe_lab.zero.settings import ZeroSettings
@@ -23,6 +22,9 @@ from zmoe_lab.zero.sums import GradientSums
 from zmoe_lab.zero.survey import Survey, survey
 from zmoe_lab.zero.update import Updater
 from zmoe_lab.zero.visits import Visits
+
+# The model whose engine is running backward, and what its gradients are divided by.
+_in_backward: dict["ShardedModel", Callable[[Shard], float]] = {}
 
 
 class ShardedModel:
@@ -38,14 +40,14 @@ class ShardedModel:
     ) -> None:
         self.module, self.settings, self.accelerator, self.hooks = module, settings, accelerator, hooks
         self.reducer = Reducer(settings, sums, accelerator, hooks)
-        self.visits = Visits(settings, accelerator, hooks)
+        self.visits = Visits(self, settings, accelerator, hooks)
         self.updater: Updater | None = None
         self.shards: dict[str, Shard] = {}
         self.shard_of: dict[int, Shard] = {}  # by the parameter's id
         self.trained: list[Shard] = []
         self.loss_scale = 1.0  # what the gradients of this window are still multiplied by
         self._bucket_rule = bucket_rule
-        self._divisor_of: Callable[[Shard], float] | None = None  # set during backward
+        self._requires_grad: dict[Shard, bool] = {}
 
         # One parameter at a time, so that at stage 3 the model is never whole on the device.
         layouts = module_layouts(module)
@@ -79,10 +81,10 @@ class ShardedModel:
     def train_with(self, optimizer: torch.optim.Optimizer) -> None:
         self.updater = Updater(optimizer, self.shard_of, self.settings.offload_optimizer, self.accelerator)
         self.trained = [shard for shard in self.shards.values() if shard.master is not None]
+        self._requires_grad = {shard: shard.param.requires_grad for shard in self.shards.values()}
         for shard in self.shards.values():
             if shard.param.requires_grad:
-                hook = partial(self._on_gradient, shard)
-                self.handles.append(shard.param.register_post_accumulate_grad_hook(hook))
+                self.handles.append(shard.param.register_post_accumulate_grad_hook(_on_gradient))
 
     def backward(
         self, loss: Tensor, divisor_of: Callable[[Shard], float], last: bool, retain_graph: bool
@@ -90,24 +92,38 @@ class ShardedModel:
         """Run backward, sending buckets as they fill. `last` marks the end of an accumulation window."""
         graph = survey(loss, {id(shard.param): position for position, shard in enumerate(self.trained)})
         marks = self.visits.tape.marks_for(graph) if self.settings.stage == 3 else []
-        outline = control.fingerprint(graph.outline([mark.number for mark in marks]))
-        place = f"starts backward through {len(graph.all_to_alls)} all-to-alls{self.edits.to_agree_on()}"
-        outlines = control.meet(place, outline)
-        alike, hidden = len(set(outlines)) == 1, bool(graph.checkpoints)
+        alike = self._compare_graphs(graph, [mark.number for mark in marks])
+        hidden = bool(graph.checkpoints)
         if not self.reducer.buckets:
             self._plan(graph)
 
-        expected = self.trained if hidden else [self.trained[position] for position in graph.arrivals]
-        self.reducer.begin(set(expected), sends=last or self.settings.stage >= 2, alike=alike, hidden=hidden)
+        visible = [self.trained[position] for position in graph.arrivals]
+        self.reducer.begin(visible, sends=last or self.settings.stage >= 2, alike=alike, hidden=hidden)
         with ExitStack() as cleanup:
+            _in_backward[self] = divisor_of
             cleanup.callback(self._end_backward)
-            self._divisor_of = divisor_of
             self.visits.replay = Replay(marks, graph, self.visits.residency, checked=hidden or not alike)
             for node in graph.checkpoints if alike else ():
-                cleanup.enter_context(node.register_hook(lambda *_: self.reducer.land_what_all_have_sent()))
+                cleanup.enter_context(node.register_hook(lambda *_: self.reducer.send_agreed()))
             self.accelerator.backward(loss, retain_graph)
             self.visits.replay.finish()
         self.reducer.finish()
+
+    def _compare_graphs(self, graph: Survey, landmarks: list[int]) -> bool:
+        """Whether backward will go alike on all ranks. It is an error if their all-to-alls differ."""
+        for shard, before in self._requires_grad.items():
+            if not before and shard.param.requires_grad:
+                raise RuntimeError(
+                    f"{shard.name} was frozen when it was sharded. To train it, initialize again."
+                )
+        edits = self.edits.to_agree_on()
+        latest = f", first {graph.all_to_alls[0].way_back[-1]}" if graph.all_to_alls else ""
+        outlines = control.meet(
+            f"starts backward through {len(graph.all_to_alls)} all-to-alls{latest}{edits}",
+            control.fingerprint(graph.outline(landmarks)),
+            key=("backward", [node.all_to_all for node in graph.all_to_alls], edits),
+        )
+        return len(set(outlines)) == 1
 
     def _plan(self, graph: Survey) -> None:
         """Pack buckets in the order of rank 0's first backward pass."""
@@ -117,20 +133,12 @@ class ShardedModel:
         shards = [self.trained[position] for position in order]
         self.reducer.adopt(plan_buckets(shards, self.settings.reduce_bucket_size, self._bucket_rule))
 
-    def _on_gradient(self, shard: Shard, param: Tensor) -> None:
-        grad, param.grad = param.grad, None  # this is why `param.grad` is None under ZeRO
-        if self._divisor_of is None:
-            raise RuntimeError(
-                "Call engine.backward(loss), not loss.backward(): the engine must reduce the gradients."
-            )
-        if grad is not None and shard.master is not None:
-            self.reducer.fill(shard, grad, self._divisor_of(shard))
-
     def _end_backward(self) -> None:
         self.visits.unwind()
         if self.visits.replay is not None:
             self.visits.replay.close()
-        self._divisor_of = self.visits.replay = None
+        self.visits.replay = None
+        del _in_backward[self]
 
     def update(self, grad_scale: float) -> None:
         """Step the optimizer on this rank's chunks, then bring every working copy up to date."""
@@ -139,6 +147,9 @@ class ShardedModel:
         self.updater.step(grad_scale)
         self.edits.zero_pruned(self.trained)
         self.publish(self.trained)
+        # As in plain PyTorch, a graph that saved the old weights must now refuse to run backward.
+        torch.autograd.graph.increment_version([shard.param for shard in self.trained])
+        self.edits.accept(self.trained)
 
     def publish(self, shards: Sequence[Shard]) -> None:
         """Spread new weights from the updater's outputs to every rank's working copy."""
@@ -171,6 +182,21 @@ class ShardedModel:
             shard.whole = shard.piece = shard.whole.new_empty(0)
             del owners[id(shard.param)]
         self.module.to("cpu")  # the buffers
+
+
+def _on_gradient(param: Tensor) -> None:
+    """Autograd has finished a gradient. A hook that held the model would keep it alive for ever."""
+    if (model := owner_of(param)) is None:
+        return
+    grad, param.grad = param.grad, None  # this is why `param.grad` is None under ZeRO
+    if not _in_backward:
+        raise RuntimeError(
+            "Call engine.backward(loss), not loss.backward(): the engine must reduce gradients."
+        )
+    shard = model.shard_of[id(param)]
+    # Another engine's backward may only be passing through, as a generator's does through its critic.
+    if model in _in_backward and grad is not None and shard.master is not None:
+        model.reducer.fill(shard, grad, _in_backward[model](shard))
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

@@ -54,7 +54,8 @@ class Reducer:
         self._in_flight: deque[InFlight] = deque()
         self._unsent: list[deque[Bucket]] = []  # what this backward pass still has to send, per queue
         self._awaited: dict[Bucket, set[Shard]] = {}
-        self._may_wait = self._sends_early = False
+        self._arrived: set[Shard] = set()
+        self._may_wait = self._sends_when_full = False
 
     def adopt(self, queues: list[list[Bucket]]) -> None:
         self.queues = queues
@@ -62,28 +63,43 @@ class Reducer:
         self._bucket_of = {shard: bucket for bucket in self.buckets for shard in bucket.columns}
         self.sums.allocate(self.buckets)
 
-    def begin(self, expected: Collection[Shard], sends: bool, alike: bool, hidden: bool) -> None:
-        """Start a backward pass that will produce the `expected` gradients.
+    def begin(self, visible: Collection[Shard], sends: bool, alike: bool, hidden: bool) -> None:
+        """Start a backward pass whose graph shows the gradients of `visible`.
 
         `alike` says that all ranks' graphs match as far as they can be seen; `hidden`, that part cannot be.
         """
-        self._may_wait = alike and not hidden
-        # NCCL can deadlock if ranks launch on different groups in different orders.
-        self._sends_early = alike or self._accelerator.backend != "nccl"
+        self._may_wait = alike
+        if alike:
+            self._sends_when_full = not hidden  # otherwise `send_agreed` decides
+        else:  # NCCL can deadlock if ranks launch on several groups in different orders
+            self._sends_when_full = self._accelerator.backend != "nccl"
+        # What a hidden part will bring is a guess. A gradient that proves it wrong travels late.
+        expected = {*visible, *((self._arrived or self._bucket_of) if hidden else ())}
+        self._awaited = {bucket: expected.intersection(bucket.columns) for bucket in self.buckets}
         self._unsent = [deque(queue) for queue in self.queues] if sends else []
-        self._awaited = {bucket: {s for s in bucket.columns if s in expected} for bucket in self.buckets}
+        self._arrived = set()
 
     def fill(self, shard: Shard, grad: Tensor, divisor: float) -> None:
         """Put a gradient in its bucket, and send every bucket whose turn has come."""
         bucket = self._bucket_of[shard]
         self._load_of(bucket).add(shard, grad, divisor)
         self._awaited[bucket].discard(shard)
+        self._arrived.add(shard)
         if self._hooks:
             self._hooks.emit(BucketFilled(bucket.number, bucket.kind, shard.name, shard.numel))
-        for queue in self._unsent if self._sends_early else ():
-            while queue and not self._awaited[queue[0]]:
-                ready = queue.popleft()
-                self.flush(ready, "last bucket" if ready.is_last else "full")
+        if self._sends_when_full:
+            self._send_in_order(lambda bucket: not self._awaited[bucket])
+
+    def send_agreed(self) -> None:
+        """Send the buckets that are full on all ranks, at a point that every rank passes."""
+        unready = control.on_any_rank([bool(self._awaited[bucket]) for bucket in self.buckets])
+        self._send_in_order(lambda bucket: not unready[bucket.number])
+
+    def _send_in_order(self, is_ready: Callable[[Bucket], bool]) -> None:
+        for queue in self._unsent:
+            while queue and is_ready(queue[0]):
+                bucket = queue.popleft()
+                self.flush(bucket, "last bucket" if bucket.is_last else "full")
 
     def flush(self, bucket: Bucket, reason: str) -> None:
         load = self._load_of(bucket)
@@ -110,13 +126,6 @@ class Reducer:
     def _land(self, flight: InFlight) -> None:
         flight.pending.wait()
         self.sums.receive(flight.load.bucket, flight.row)
-
-    def land_what_all_have_sent(self) -> None:
-        """Free what can be freed, at a point that every rank passes in a graph that was partly hidden."""
-        unsent = {bucket for queue in self._unsent for bucket in queue}
-        unsent_somewhere = control.on_any_rank([bucket in unsent for bucket in self.buckets])
-        while self._in_flight and not unsent_somewhere[self._in_flight[0].load.bucket.number]:
-            self._land(self._in_flight.popleft())
 
     def finish(self) -> None:
         """End a backward pass. Once all is sent, no peer needs anything more and waiting is safe."""

@@ -61,11 +61,12 @@ class Residency:
         """End a hold. `reuse_distance` is how many elements will be used before these are needed again."""
         self._holds.subtract(shards)
         for shard in shards:
-            if self._holds[shard] or shard.state is State.RELEASED:
+            if self._holds[shard] or shard.state is not State.WHOLE:
                 continue
             soon = reuse_distance < self._settings.max_reuse_distance
             if soon and self.gatherer.live_numel <= self._settings.max_live_parameters:
                 self._kept.add(shard)
+                self.gatherer.set_aside(shard)
             else:
                 self.gatherer.release(shard, spare_views)
 

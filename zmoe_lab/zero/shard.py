@@ -22,7 +22,7 @@ from zmoe_lab.zero.settings import ZeroSettings
 
 class State(enum.Enum):
     WHOLE = enum.auto()  # `whole` has memory and every chunk in it is current
-    ARRIVING = enum.auto()  # `whole` has memory and an all-gather is filling it
+    ARRIVING = enum.auto()  # `whole` has memory that is filled or filling, but `param` is a placeholder
     RELEASED = enum.auto()  # `whole` has no memory; only `piece` exists
 
 

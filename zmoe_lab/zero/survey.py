@@ -19,7 +19,7 @@ class Survey:
     nodes: list[Node]  # in the order that autograd runs them: the newest first
     numbers: list[int]  # their sequence numbers, which count up through the forward pass
     arrivals: dict[int, int]  # parameter's position -> number of the node that completes its gradient
-    all_to_alls: list[int]  # sequence numbers
+    all_to_alls: list[Node]
     checkpoints: list[Node]  # reentrant checkpoints, which hide a graph of their own
 
     @property
@@ -29,7 +29,9 @@ class Survey:
 
     def outline(self, landmarks: Sequence[int]) -> object:
         """Equal on two ranks if each gradient arrives between the same two collectives on both."""
-        marks = sorted([*landmarks, *self.all_to_alls, *(node._sequence_nr() for node in self.checkpoints)])
+        marks = sorted(
+            [*landmarks, *(node._sequence_nr() for node in (*self.all_to_alls, *self.checkpoints))]
+        )
         return len(marks), [
             (position, bisect_right(marks, self.arrivals[position])) for position in self.order
         ]
@@ -57,6 +59,6 @@ def survey(loss: Tensor, positions: Mapping[int, int]) -> Survey:
         nodes=nodes,
         numbers=[numbers[node] for node in nodes],
         arrivals=arrivals,
-        all_to_alls=[numbers[node] for node in custom if node.name() == "AllToAllBackward"],
+        all_to_alls=[node for node in custom if hasattr(node, "all_to_all")],
         checkpoints=[node for node in custom if "checkpoint" in node.name().lower()],
     )

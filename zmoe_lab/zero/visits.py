@@ -5,25 +5,26 @@ stamped with autograd's sequence numbers. Backward runs its nodes in falling seq
 plays the tape in reverse: gather where a call ended, release where it began.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.hooks import RemovableHandle
 
 from zmoe_lab.device import Accelerator
 from zmoe_lab.events import Hooks
 from zmoe_lab.zero.gather import Gatherer
+from zmoe_lab.zero.placeholder import ReleasedParameterError
 from zmoe_lab.zero.replay import Replay, Tape, Visit
 from zmoe_lab.zero.residency import Residency
 from zmoe_lab.zero.settings import ZeroSettings
-from zmoe_lab.zero.shard import Shard
+from zmoe_lab.zero.shard import Shard, State
 
 
 @dataclass
@@ -45,7 +46,8 @@ class ForwardPass:
 
 
 class Visits:
-    def __init__(self, settings: ZeroSettings, accelerator: Accelerator, hooks: Hooks) -> None:
+    def __init__(self, owner: object, settings: ZeroSettings, accelerator: Accelerator, hooks: Hooks) -> None:
+        self._owner = owner  # a module whose weights are sharded must keep them alive, through its hooks
         self.residency = Residency(settings, Gatherer(accelerator, hooks, self._on_use))
         self.tape = Tape()
         self.replay: Replay | None = None  # set during backward
@@ -91,9 +93,28 @@ class Visits:
             visit.shards += shards
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        output = _without_views(output, self._calls[-1].shards)
+        visit = self._calls[-1]
+        if visit.shards:
+            output = _map_tensors(partial(self._make_safe, visit), output)
         self._end_call()
         return output
+
+    def _make_safe(self, visit: Visit, result: Tensor) -> Tensor:
+        """Keep a module's result from reaching the memory of its parameters once that is gone."""
+        storage = None if result.is_sparse else result.untyped_storage()._cdata
+        if any(storage == shard.whole.untyped_storage()._cdata for shard in visit.shards):
+            result = result.clone()  # it was only a view of a parameter
+        if result.grad_fn is not None:
+            result.grad_fn.register_prehook(partial(self._refuse_other_backward, visit))
+        return result
+
+    def _refuse_other_backward(self, visit: Visit, grads: object) -> None:
+        if self.replay is None and any(shard.state is not State.WHOLE for shard in visit.shards):
+            raise ReleasedParameterError(
+                f"Backward reached {visit.name}, whose weights ZeRO-3 gathers only in its own engine's "
+                "backward. Call engine.backward(loss), not loss.backward(); or do both forward and "
+                "backward inside `with zl.GatheredParameters(model.parameters()):`."
+            )
 
     def _end_call(self) -> None:
         visit = self._calls.pop()
@@ -127,15 +148,16 @@ class Visits:
             self.residency.let_go(shards, spare_views=True)
 
 
-def _without_views(output: Any, shards: Sequence[Shard]) -> Any:
-    """A result that is only a view of a parameter would lose its memory at the release, so copy it."""
-    storages = {shard.whole.untyped_storage()._cdata for shard in shards}
-
-    def is_view(value: object) -> bool:
-        return (
-            isinstance(value, Tensor) and not value.is_sparse and value.untyped_storage()._cdata in storages
-        )
-
-    if not storages or not any(map(is_view, tree_leaves(output))):
-        return output
-    return tree_map_only(Tensor, lambda tensor: tensor.clone() if is_view(tensor) else tensor, output)
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `function` throughout a module's output. The same object comes back if nothing changed."""
+    if isinstance(value, Tensor):
+        return function(value)
+    leaves, structure = tree_flatten(value)
+    if not structure.is_leaf():
+        mapped = [_map_tensors(function, leaf) for leaf in leaves]
+        unchanged = all(new is old for new, old in zip(mapped, leaves, strict=True))
+        return value if unchanged else tree_unflatten(mapped, structure)
+    if is_dataclass(value) and not isinstance(value, type):
+        for field in fields(value):
+            object.__setattr__(value, field.name, _map_tensors(function, getattr(value, field.name)))
+    return value
