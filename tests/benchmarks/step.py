@@ -48,7 +48,7 @@ def timed(builders, rounds):
 
 
 def peak_megabytes(build):
-    """The growth of this process's resident memory, from before the model exists, sampled each millisecond."""
+    """The growth of this process's resident memory, from before the model exists, sampled every ms."""
     torch.set_num_threads(1)
     peers.import_deepspeed()
     process, done = psutil.Process(), threading.Event()
