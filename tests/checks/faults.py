@@ -252,9 +252,9 @@ ON_CPU = {
     ),
     "stale replica": (Scenario(plant=stale_peer), "replicas", 0, "rank 3"),
     "router collapsed": (
-        Scenario(engine={"parts": zl.Parts(gate=collapse)}),
+        Scenario(engine={"parts": zl.Parts(gate=collapse)}, loop=lambda engine: train(engine, 10)),
         "expert_load",
-        1,
+        7,
         "expert 2 and 3",
     ),
     "crash": (Scenario(loop=crash, raises=(OSError,)), "unfinished", 1, "the disk is full"),

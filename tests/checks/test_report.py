@@ -69,6 +69,14 @@ def test_a_gpu_profile_gets_the_checks_that_need_no_tensors():
     assert any(report.checks["syncs"].status != "not checked" for report in reports)
 
 
+def test_a_lone_wait_that_fills_a_profiled_step_is_noted():
+    steps = pd.DataFrame([{"rank": 0, "step": 0, "start_us": 0, "end_us": 1000}])
+    syncs = pd.DataFrame([{"rank": 0, "step": 0, "duration_us": 900, "site": "decode.py:7"}])
+    (finding,) = zl.diagnose(zl.Trace(RunInfo(source="profiler"), {"steps": steps, "syncs": syncs})).findings
+    assert (finding.check, finding.severity) == ("syncs", "note")
+    assert "90%" in finding.message
+
+
 def test_the_manual_lists_every_check_table_and_column():
     checks, tracing = ((REPO / "docs" / name).read_text() for name in ("checks.md", "tracing.md"))
     assert [name for name in CHECKS if f"| `{name}` |" not in checks] == []

@@ -9,6 +9,7 @@ from zmoe_lab.tables.evidence import Evidence
 
 _DROPS_TO_NOTE, _DROPS_TO_WARN = 0.1, 0.4
 _STARVED = 0.05  # of an even share
+_SETTLED = 10  # steps; a young router swings widely and recovers
 _ENOUGH = 32  # choices per expert, below which an idle one may be chance
 
 
@@ -20,7 +21,11 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     # A router is uneven until it has learnt, so judge the last quarter of the run.
     steps = rows["step"].drop_duplicates().sort_values()
     rows = rows[rows["step"] >= steps.iloc[3 * len(steps) // 4]]
-    yield from list(_collapse(rows)) or _drops(rows)
+    settled = len(steps) >= _SETTLED
+    found = (list(_collapse(rows)) if settled else []) or list(_drops(rows))
+    if not found and not settled:
+        raise NotCheckedError(f"Few tokens are dropped, but it takes {_SETTLED} steps to judge the router.")
+    yield from found
 
 
 def _collapse(rows: pd.DataFrame) -> Iterator[Finding]:

@@ -31,6 +31,21 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     costs = suspects.groupby("site")["duration_us"].sum().sort_values(ascending=False)
     for site in costs.index[:_MOST_SITES]:
         yield _describe(trace, suspects[suspects["site"] == site])
+    if suspects.empty and trace.info.source == "profiler":
+        yield from _longest_wait(trace)
+
+
+def _longest_wait(trace: TraceData) -> Iterator[Finding]:
+    """A profile may not show its phases. One long wait is then no fault, but a reader will ask."""
+    row = trace.syncs.nlargest(1, "duration_us").iloc[0]
+    share = row["duration_us"] / (trace.steps["end_us"] - trace.steps["start_us"]).max()
+    if share > 0.5:
+        message = (
+            f"One wait, at {row['site']}, lasts {row['duration_us'] / 1000:.3g} ms, {share:.0%} of the "
+            "longest step. That is harmless if the device is busy throughout and the host has nothing to "
+            "prepare meanwhile."
+        )
+        yield Finding("syncs", "note", int(row["step"]), (int(row["rank"]),), message, "sync_timeline")
 
 
 def _describe(trace: TraceData, rows: pd.DataFrame) -> Finding:
