@@ -173,7 +173,7 @@ def test_a_window_seen_in_part_is_left_out(traces):
     assert set(trace.scaling["step"]) == {3, 4}
 
 
-@pytest.mark.peer
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("world", "device"), [(1, "lab"), (2, "lab"), (3, "cpu"), (4, "cpu")])
 def test_the_whole_matrix(world, device):
     traces = trace_all(matrix(world), ranks=world, device=device)

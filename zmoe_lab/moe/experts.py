@@ -30,7 +30,7 @@ class Experts(ExpertContainer):
             raise IndexError(f"Rank {world.rank()} holds experts {list(self.indices)}, not expert {index}.")
         return self.get_submodule(str(index))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # A state dict of the whole model also holds other ranks' experts, which are not "unexpected".
         elsewhere = tuple(f"{prefix}{e}." for e in range(self.num_experts) if e not in self.indices)
         mine = {key: value for key, value in state_dict.items() if not key.startswith(elsewhere)}

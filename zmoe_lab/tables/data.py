@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 from functools import cache
 
 import pandas as pd
 
 from zmoe_lab.tables.schema import BOOL, FLOAT, INT, SCHEMA, TEXT
 
-_UNRECORDED = {INT: -1, FLOAT: float("nan"), TEXT: "", BOOL: False}
+_UNRECORDED: dict[str, Any] = {INT: -1, FLOAT: float("nan"), TEXT: "", BOOL: False}
 
 
 @dataclass

@@ -59,7 +59,7 @@ class Updater:
         return master
 
     def chunked_state(self, shard: Shard) -> dict[str, Tensor]:
-        """The optimizer's state that has a value per element, as the moments do and the step count does not."""
+        """The optimizer's state that has a value per element: the moments, but not the step count."""
         master = self.masters[shard]
         return {
             key: value
