@@ -187,8 +187,9 @@ roomy = zl.launch(train, {"stage": 2}, ranks=4, device="lab")
 zl.views.memory(roomy.trace)
 
 # %% [markdown]
-# See the **buffers** in backward. Gradients wait in a *bucket* before they are sent, and the default bucket
-# holds 500 million elements. Our whole gradient sits in one, so stage 2 has saved nothing at the peak. This is
+# Look at the tall bar in backward. Gradients wait in a buffer called a **bucket** before they are sent, and the
+# default bucket holds 500 million elements. Our whole gradient sits in one, so at the peak, sharding it has saved
+# nothing. The black line over the step is a second such buffer, in which the new weights are gathered. This is
 # a common reason why a higher stage saves no memory.
 #
 # ## Exercise: make it fit

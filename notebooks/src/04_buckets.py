@@ -55,7 +55,7 @@ zl.views.bucket_flushes(whole.trace)
 # Press play, or drag the slider, to watch the gradients arrive one by one.
 
 # %%
-several = zl.launch(train, 100_000, ranks=4, device="lab")
+several = zl.launch(train, 120_000, ranks=4, device="lab")
 zl.views.widget("bucket_flushes", several.trace)
 
 # %%
@@ -110,7 +110,7 @@ runs = {
     "one bucket": whole,
     "several": several,
     "one per gradient": zl.launch(train, 1, ranks=4, device="lab"),
-    "several, no overlap": zl.launch(train, 100_000, False, ranks=4, device="lab"),
+    "several, no overlap": zl.launch(train, 120_000, False, ranks=4, device="lab"),
 }
 pd.DataFrame(
     {
@@ -118,7 +118,7 @@ pd.DataFrame(
             "flushes": len(run.trace.buckets.query("rank == 0")),
             "network busy, ms": run.trace.buckets.query("rank == 0").eval("end_us - start_us").sum() / 1000,
             "backward, ms": backward_ms(run),
-            "largest buffers, kB": run.trace.memory.buffers.max() / 1000,
+            "largest bucket, kB": run.trace.buckets.bytes.max() / 1000,
         }
         for name, run in runs.items()
     }

@@ -28,7 +28,7 @@ CLAIMS = {
     ),
     "10": lambda weights, gathers, elements, at_once: gathers == 2 * weights and at_once < elements / 3,
     "12": lambda before, after, step, *accumulation: (
-        after < before - 1 and (step, *accumulation) == (20, 2, 1)
+        after < before - 1 and (step, *accumulation) == (10, 2, 1)
     ),
 }
 # What it must print or draw, where the prose goes on to rely on that.
