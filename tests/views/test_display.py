@@ -84,10 +84,12 @@ def test_all_tabs_share_the_selection(healthy):
 
 
 def test_a_finding_leads_to_its_view_and_step(real):
-    board = views.dashboard(real(broken=True), step=1, view="memory")
+    board = views.dashboard(real(broken=True), step=1, view="gradient_scaling")
+    controls(board)["expert"].value = 2
+    board.show("memory")
     board._findings.children[0].children[1].click()
     assert (board.step, board.figure.headline[:16]) == (0, "Expert gradients")
-    assert views.dashboard(real(broken=True)).figure.headline == board.figure.headline
+    assert views.dashboard(real(broken=True)).figure.png() == board.figure.png()
 
 
 def test_the_slider_offers_only_steps_that_ran(real):
@@ -102,8 +104,8 @@ def test_following_a_live_run():
     board.update(after(2))
     assert board.step == 1
     assert "buckets" in board.figure.headline
-    controls(board)["upto"].value = 4
     board.show("bucket_flushes", step=0, rank=1)
+    controls(board)["upto"].value = 4
     board.update(after(3))
     assert (board.step, board.rank, controls(board)["upto"].value) == (0, 1, 4)
     board.update(synthetic(ranks=1, ep=None, layers=1, steps=1))  # another run, with less of everything

@@ -43,10 +43,12 @@ class Dashboard(Shell):
         self, view: str | Callable[..., Picture], step: int | None = None, rank: int | None = None
     ) -> None:
         """Open a view's tab, at `step` and `rank` if they are given."""
-        index, at = list(VIEWS).index(name_of(view)), select(self.trace, step, rank)
-        with self._redrawing():
+        name, at = name_of(view), select(self.trace, step, rank)
+        # A zoom or a choice made earlier could hide what there is to see at that step.
+        cleared = {} if step is None else {control.argument: None for control in VIEWS[name].controls}
+        with self._redrawing(**cleared):
             self._offer(self.step if step is None else at.step, self.rank if rank is None else at.rank)
-            self._tabs.selected_index = index
+            self._tabs.selected_index = list(VIEWS).index(name)
 
     def update(self, trace: TraceData) -> None:
         super().update(trace)

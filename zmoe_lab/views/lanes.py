@@ -38,7 +38,8 @@ class Timeline:
 
 def launch_latency(issue: np.ndarray, start: np.ndarray) -> float:
     """How long a launch takes to reach an idle device: a low quantile, since most work also queues."""
-    delays = (start - issue)[(issue > 0) & (start > issue)]
+    known = (issue > 0) & (start > issue)
+    delays = start[known] - issue[known]
     return float(np.quantile(delays, 0.02, method="lower")) if len(delays) else 0.0
 
 

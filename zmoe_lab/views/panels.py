@@ -20,7 +20,7 @@ class Panel(widgets.VBox):
         self.view = VIEWS[name]
         self.controls = {control.argument: controls.build(control, changed) for control in self.view.controls}
         self.image = widgets.Image(
-            format="png", layout={"width": "100%", "max_width": f"{WIDTH}px", "margin": "0"}
+            format="png", layout={"width": "100%", "max_width": f"{WIDTH}px", "margin": "6px 0 0"}
         )
         self.figure = Picture()
         row = widgets.HBox(

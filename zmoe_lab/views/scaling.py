@@ -50,7 +50,7 @@ def gradient_scaling(
         else:
             _draw_path(sheet, at, row, top)
     _draw_ratios(sheet, at, rows)
-    return sheet.finish(_answer(rows), at.footer("every factor is measured"), alarm=rows.wrong.any())
+    return sheet.finish(_answer(rows), at.footer("every factor is measured"), alarm=bool(rows.wrong.any()))
 
 
 def _example(at: Selection, rows: pd.DataFrame, kind: str, name: str | None) -> pd.Series | None:
@@ -77,7 +77,8 @@ def _answer(rows: pd.DataFrame) -> str:
         kinds = ", dense and expert," if known.kind.nunique() > 1 else ""
         return f"All {len(known):,} measured gradients{kinds} were multiplied by {expected}, which is right"
     parts = []
-    for kind, group in known.groupby("kind"):
+    for kind in sorted(known.kind.unique()):
+        group = where(known, kind=kind)
         wrong = group[group.wrong]
         some = f"{len(wrong)} of {len(group)} {kind}" if 0 < len(wrong) < len(group) else kind
         if wrong.empty:

@@ -53,9 +53,8 @@ def mime_bundle(png: bytes, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
 class Sheet:
     def __init__(self, question: str, height: int = 640) -> None:
         self.height = height
-        self.figure = Picture(
-            (WIDTH / 100, height / 100), dpi=100 * _SHARPNESS, facecolor=PAPER, layout="none"
-        )
+        self.figure = Picture((WIDTH / 100, height / 100), dpi=100 * _SHARPNESS, facecolor=PAPER)
+        self.figure.set_layout_engine("none")
         self.axes = self.figure.add_axes((0, 0, 1, 1), xlim=(0, WIDTH), ylim=(height, 0))
         self.axes.set_axis_off()
         self.text(LEFT, 22, question, size=13, color=MUTED, room=RIGHT - LEFT)
@@ -144,7 +143,7 @@ class Sheet:
 
     def line(self, xs: ArrayLike, ys: ArrayLike, color: str, width: float = 1, dashed: bool = False) -> None:
         """A line through the points. NaN lifts the pen."""
-        style = (0, (4, 3)) if dashed else "-"
+        style: Any = (0, (4, 3)) if dashed else "-"
         line = Line2D(xs, ys, color=color, linewidth=width * 0.72, linestyle=style, marker="none", zorder=1)
         self.axes.add_artist(line)
 

@@ -189,7 +189,8 @@ def _name_stalls(plot: Plot, timeline: Timeline, waits: pd.Series, names: list[s
     starts, ends = timeline.wait_start / 1e3, timeline.wait_end / 1e3
     seen = np.flatnonzero((ends >= plot.xlim[0]) & (starts <= plot.xlim[1]))
     middles = (plot.x(starts) + plot.x(ends)) / 2
-    plot.sheet.rules(*[np.unique(middles[seen].round())] * 2, plot.top + 40, plot.top + 46, RED)
+    marks = np.unique(middles[seen].round())
+    plot.sheet.rules(marks, marks, plot.top + 40, plot.top + 46, RED)
     taken: list[tuple[float, float]] = []
     for wait in seen[np.argsort(starts[seen] - ends[seen], kind="stable")][:60]:
         site = waits.iloc[wait]
@@ -214,11 +215,12 @@ def _draw_sites(
         return
     sheet.text(640, top, "host waits", size=11, color=MUTED)
     sheet.text(RIGHT - 6, top, "step without it (modelled)", size=11, color=MUTED, align="right")
+    places = {site: place for place, site in enumerate(sites.index)}
     for row, site in enumerate(listed):
-        y, found = top + 27 + row * 25, sites.loc[site]
+        y, found = top + 27 + row * 25, sites.iloc[places[site]]
         if site == without:
             sheet.card(LEFT - 4, y - 12, RIGHT - LEFT + 4, 24, PAPER, INK)
-        sheet.text(LEFT, y, f"#{sites.index.get_loc(site) + 1}", color=RED, bold=True, room=34)
+        sheet.text(LEFT, y, f"#{places[site] + 1}", color=RED, bold=True, room=34)
         used = sheet.text(60, y, style.short_site(site), bold=True, room=300) + 10
         code = ("(engine) " if found.by_engine else "") + (found.code or found.op)
         sheet.text(60 + used, y, code, color=MUTED, room=566 - used)
