@@ -14,6 +14,7 @@ RELEASED = Path(__file__).with_name("released.json")
 DOCS = Path(__file__).parents[2] / "docs"
 # Reached through a public call, though not by name.
 RETURNED = [engine.Engine, ranks.Run, checks.Finding, checks.Report]
+RETURNED += [zl.cases.Case, zl.cases.Result, zl.cases.Mystery]
 PACKAGES = [zl, zl.cases, zl.course, zl.models, zl.views, zl.zero, utils]
 
 
@@ -39,12 +40,11 @@ def members(name, value, manual):
     if issubclass(value, Exception):
         return {name: []}
     found = {name: [] if value in RETURNED else arguments(value.__init__)[1:]}
-    if dataclasses.is_dataclass(value):
-        found |= {f"{name}.{field.name}": [] for field in dataclasses.fields(value)}
     ours = [base for base in value.__mro__ if base.__module__.startswith("zmoe_lab")]
-    for member in {member for base in ours for member in vars(base)}:
+    fields = {field.name for field in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else set()
+    for member in fields.union(*map(vars, ours)):
         if not member.startswith("_") and member in manual:  # what the manual does not list is private
-            attribute = inspect.getattr_static(value, member)
+            attribute = None if member in fields else inspect.getattr_static(value, member)
             found[f"{name}.{member}"] = arguments(attribute)[1:] if inspect.isfunction(attribute) else []
     return found
 
@@ -56,7 +56,7 @@ def current():
         for package in PACKAGES
         for name in package.__all__
     }
-    public |= {cls.__name__: cls for cls in RETURNED}
+    public |= {cls.__name__: cls for cls in RETURNED if cls not in public.values()}
     public |= {f"zmoe_lab.events.{event.__name__}": event for event in zl.events.Event.__subclasses__()}
     surface = {}
     for name, value in public.items():
