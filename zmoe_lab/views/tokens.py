@@ -13,7 +13,9 @@ from zmoe_lab.views.style import BLUE, GREY, INK, MUTED, ORANGE, PAPER, PINK, RE
 QUESTION = "Routing: where do tokens go?"
 _MOST_BARS = 256
 _LOAD_EDGES = [0.25, 0.5, 0.8, 1.25, 1.75, 2.5]  # in even shares
-_LOAD_COLORS = np.array([BLUE, tint(BLUE, 0.6), tint(BLUE, 0.3), WASH, tint(ORANGE, 0.4), ORANGE, "#8a4b00"])
+_LOAD_COLORS = np.array(
+    [BLUE, tint(BLUE, 0.6), tint(BLUE, 0.3), style.RULE, tint(ORANGE, 0.4), ORANGE, "#8a4b00"]
+)
 
 
 def _training(rows: pd.DataFrame) -> pd.DataFrame:
