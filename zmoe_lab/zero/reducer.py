@@ -103,11 +103,10 @@ class Reducer:
 
     def flush(self, bucket: Bucket, reason: str) -> None:
         load = self._load_of(bucket)
-        del self._loads[bucket]
         load.seal()
         if self._hooks:
             self._hooks.emit(self._describe(load, reason))
-        self._in_flight.append(self._send(load))
+        self._in_flight.append(self._send(self._loads.pop(bucket)))
         self._sent.add(bucket)
 
         # Each bucket in flight holds memory, so only a few may be. With no overlap, none may.
