@@ -14,6 +14,12 @@ def shell() -> Any:
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
+def label(file: str) -> str:
+    """`In[3]` in place of the made-up file name that IPython gives a cell."""
+    named = ipython.compile.format_code_name(file) if (ipython := shell()) else None
+    return str(named[1]) if named else file
+
+
 def remember(source: str) -> str:
     """Check the syntax, and give the source a file name under which tracebacks find its lines."""
     name = f"<ranks cell {next(_numbers)}>"

@@ -195,7 +195,7 @@ def _where(stack: tuple[Frame, ...]) -> str:
 def _site(site: str) -> str:
     file, _, line = site.rpartition(":")
     code = linecache.getline(file, int(line)).strip() if line.isdigit() else ""
-    return f"{_cell_name(file)}:{line}  {code}".rstrip()
+    return f"{cells.label(file)}:{line}  {code}".rstrip()
 
 
 def _call(entry: Entry) -> str:
@@ -213,12 +213,5 @@ def _name(ranks: Iterable[int]) -> str:
     return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}"
 
 
-def _cell_name(file: str) -> str:
-    """`In[3]` in place of the made-up file name that IPython gives a cell."""
-    shell = cells.shell()
-    named = shell.compile.format_code_name(file) if shell else None
-    return str(named[1]) if named else file
-
-
 def _with_cell_names(traceback: str) -> str:
-    return re.sub(r'(?<=File ")[^"]+', lambda match: _cell_name(match[0]), traceback)
+    return re.sub(r'(?<=File ")[^"]+', lambda match: cells.label(match[0]), traceback)

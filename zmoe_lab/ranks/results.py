@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from zmoe_lab.ranks import cells
+
 if TYPE_CHECKING:
     from zmoe_lab.tracing import Trace, TraceBuilder
 
@@ -27,6 +29,8 @@ class Recording:
     def so_far(self) -> "Trace | None":
         if self._trace is None and self._builder is not None:
             self._trace = self._builder.trace()
+            if self._trace is not None and cells.shell():
+                _label_cells(self._trace)
         return self._trace
 
     def require(self) -> "Trace":
@@ -37,6 +41,17 @@ class Recording:
                 "`with zl.trace(engine):`."
             )
         return trace
+
+
+def _label_cells(trace: "Trace") -> None:
+    """Only the kernel knows which cell a rank's `file:line` stands for."""
+    for name, table in trace.tables.items():
+        if "site" in table:
+            labels = {}
+            for site in table["site"].unique():
+                file, colon, line = site.rpartition(":")
+                labels[site] = cells.label(file) + colon + line
+            trace.tables[name] = table.assign(site=table["site"].replace(labels))
 
 
 class Run(Sequence[Any]):
