@@ -4,7 +4,7 @@
 # **Goal:** train a mixture-of-experts GPT on four ranks, right here, and look inside one training step.
 # **Length:** 15 minutes. **You need:** some PyTorch. No GPU, and nothing about distributed training.
 #
-# Choose **Run ▸ Run All Cells** now, and read while it trains. You are not expected to understand it all
+# Choose **Run ▸ Run All Cells**, scroll back up, and read while it trains. You need not understand it all
 # today: each picture below gets a lesson of its own.
 
 # %%

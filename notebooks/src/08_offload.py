@@ -67,7 +67,7 @@ run.trace.steps.query("rank == 0").set_index("step")[["loss_scale", "skipped", "
 
 # %% [markdown]
 # No harm is done. A step that overflows is **skipped** and the scale is halved, until the gradients fit. A few
-# such messages at the start of a run are normal. (bf16 has fp32's range, and needs no scale.)
+# skips at the start of a run are normal. (bf16 has fp32's range, and needs no scale.)
 #
 # ## Exercise: skip together
 #
@@ -108,9 +108,8 @@ places = {
     "offload: device": offloaded[0]["device"],
     "offload: host": offloaded[0]["host"],
 }
-pd.DataFrame({name: vars(state) for name, state in places.items()}).T.rename_axis(
-    columns="kB on rank 0"
-) // 1000
+kilobytes = pd.DataFrame({name: vars(state) for name, state in places.items()}).T // 1000
+kilobytes.rename_axis(columns="kB on rank 0")
 
 # %%
 zl.views.sync_timeline(offloaded.trace)
@@ -197,7 +196,8 @@ course.say(f"""
 """)
 
 # %% [markdown]
-# Once a kernel is near that limit, wider vectors and more threads cannot help. What helps is taking the step
+# The estimate is rough, so the kernel may land on either side of it. Once it is that near, wider
+# vectors and more threads cannot help. What helps is taking the step
 # less often: with gradient accumulation, one slow step is shared by many micro-batches.
 #
 # ## What to keep

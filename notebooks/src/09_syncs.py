@@ -133,8 +133,9 @@ course.say(f"""
 
 # %% [markdown]
 # The step grew by less than the host waited. **Time waited is not time lost:** while the host waits, the device
-# is doing useful work. The loss comes *afterwards*, when the queue is empty and the host can launch small kernels
-# no faster than the device finishes them. The size of the copy has nothing to do with it.
+# is doing useful work. The cost comes *afterwards*, when the queue is empty and the device finishes small kernels
+# faster than the host can launch them. See the gaps in the compute lane after each wait.
+# The size of the copy has nothing to do with it.
 #
 # `diagnose` names the line:
 

@@ -52,7 +52,8 @@ zl.read_config({**config, "gradient_acumulation_steps": 2})
 # ## A script, under `torchrun`
 #
 # `torchrun` is PyTorch's own launcher. It starts one copy of a script for each rank, on one machine or many. Two
-# lines of this script are there for the trace, and one saves a checkpoint.
+# lines of this script are there for the trace, and one saves a checkpoint. (Unlike `zl.launch`, `torchrun` listens
+# on a network port while it runs, so your firewall may ask. This job needs only your own machine.)
 
 # %%
 (folder / "config.json").write_text(json.dumps(config, indent=2))

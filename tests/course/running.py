@@ -1,12 +1,9 @@
-"""Run a notebook from a clean kernel. `python -m tests.course.running FILE...` gives time and memory."""
+"""Run a notebook from a clean kernel, and note its time and memory."""
 
-import sys
-import tempfile
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import nbformat
 import psutil
@@ -54,10 +51,3 @@ def _bytes(process):
         memory = process.memory_full_info()
         return getattr(memory, "pss", memory.uss)
     return 0
-
-
-if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        with tempfile.TemporaryDirectory() as scratch:
-            result = execute(name, scratch)
-        print(f"{Path(name).stem:<22}{result.seconds:5.0f} s {result.peak_bytes / 1e9:5.1f} GB", flush=True)

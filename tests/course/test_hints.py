@@ -71,6 +71,7 @@ WRONG = [
     ("mean_over_ranks", summed, "That is the sum"),
     ("mean_over_ranks", lambda x: summed(x) / 4, "divides by 4"),
     ("mean_over_ranks", mean_in_place, "clone first"),
+    ("mean_over_ranks", lambda x: summed(x) / world_size, "`dist.get_world_size()`"),  # noqa: F821
     ("two_halves", summed, "calls `all_reduce` itself"),
     ("two_halves", scattered, "shape [12]"),
     ("two_halves", gathered_without_a_sum, "exactly two calls"),
@@ -117,6 +118,41 @@ WRONG = [
     ("norm_is_wrong", lambda trace: (norm_error(trace) != 0).any(), "false alarm"),
     ("norm_is_wrong", lambda trace: (norm_error(trace) > 1e-3).any(), "too small is as wrong"),
 ]  # fmt: skip
+
+
+def halves_by_lists(x):
+    chunks = [torch.empty_like(chunk) for chunk in x.chunk(dist.get_world_size())]
+    mine = torch.empty_like(chunks[0])
+    dist.reduce_scatter(mine, list(x.chunk(dist.get_world_size())))
+    dist.all_gather(chunks, mine)
+    return torch.cat(chunks)
+
+
+def gate_with_a_loop(logits, k, capacity):
+    experts, taken, kept = logits.argmax(dim=1, keepdim=True), Counter(), []
+    for expert in experts.flatten().tolist():
+        taken[expert] += 1
+        kept.append([taken[expert] <= capacity])
+    return experts, logits.softmax(dim=-1).gather(1, experts), torch.tensor(kept)
+
+
+# Right, and unlike the solution.
+ALSO_RIGHT = [
+    ("two_halves", halves_by_lists),
+    ("top1_gate", gate_with_a_loop),
+    ("global_norm", lambda shares, device: math.sqrt(summed(squares(shares).float().to(device)).item())),
+    ("adam_step", adam),
+    ("count_tokens", lambda choices, n: torch.nn.functional.one_hot(choices, n).float().sum(dim=0)),
+    ("masked_mean", lambda losses, mask: (losses * mask).sum() / mask.sum()),
+    ("prune_lowest", prune),
+]
+
+
+@pytest.mark.notebook
+@pytest.mark.parametrize(("exercise", "answer"), ALSO_RIGHT, ids=[row[0] for row in ALSO_RIGHT])
+def test_another_right_answer_passes(exercise, answer):
+    verdict = zl.course.check(exercise, answer)
+    assert verdict.solved, verdict
 
 
 def test_every_exercise_has_two_wrong_answers():

@@ -38,7 +38,7 @@ SIGHTS = {
     "03": ["{'stage': 0} → lab out of memory", "{'stage': 2} → lab out of memory"],
     "06": ["ERROR gradient_scale"],
     "07": ["ERROR norm", "On cpu: the norm is", "On lab: No backend type"],
-    "09": ["The host waits once", "WARNING syncs"],
+    "09": ["The host waits once", "WARNING syncs", 'In[5]:3 (`exp_counts.to("cpu")`)'],
     "10": ["weight.grad is None", "ZeRO-3 keeps only a slice"],
 }
 
@@ -51,9 +51,10 @@ def variants():
             yield pytest.param(lesson, False, id=f"{lesson.stem}-student")
 
 
-@pytest.mark.parametrize(("lesson", "solved"), variants())
+@pytest.mark.parametrize(("lesson", "solved"), list(variants()))
 def test_a_notebook_runs_to_its_end(lesson, solved, tmp_path):
     result = execute(build.target(lesson, solved), tmp_path)
+    print(f"{lesson.stem}: {result.seconds:.0f} s, {result.peak_bytes / 1e9:.1f} GB")  # shown with -s
     exercises = re.findall(r'^course\.check\("(\w+)"', lesson.read_text(), re.MULTILINE)
     status = "solved" if solved else "not yet solved"
     verdicts = result.verdicts()
