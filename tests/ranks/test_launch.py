@@ -198,6 +198,13 @@ def test_what_cannot_be_sent_is_named():
         zl.launch(None, ranks=2)
 
 
+def test_a_function_may_name_torchs_special_modules(ranks):
+    def work():
+        return torch.ops.aten.add(torch.ones(()), 1).item(), torch.backends.cudnn.enabled
+
+    assert ranks(2).run(work)[1] == (2, True)
+
+
 def test_a_result_that_cannot_come_back_is_named(ranks):
     with pytest.raises(zl.RankError, match="cannot be sent back"):
         ranks(2).run(threading.Lock)

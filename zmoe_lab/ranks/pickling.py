@@ -3,8 +3,10 @@
 import inspect
 import io
 import marshal
+import sys
 import types
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import Any
 
 import cloudpickle
@@ -16,6 +18,9 @@ class _HostPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file name
+        is_special_module = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
+        if is_special_module and sys.modules.get(value.__name__) is value:
+            return import_module, (value.__name__,)  # cloudpickle picks up `torch.ops`, and cannot send it
         reduced = reduce_on_host(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
