@@ -14,7 +14,7 @@ _EXPLANATIONS = {
     "same order and with the same sizes, so never put one under `if rank == ...`.",
     "ReleasedParameterError": "Under ZeRO-3 the parameter is an empty placeholder. Go through the accessors, "
     "such as `zl.safe_get_full_fp32_param`.",
-    "name 'world_size' is not defined": "Only `%%ranks` cells have `world_size`. Ask `dist.get_world_size()`.",
+    "name 'world_size' is not defined": "Only `%%ranks` cells have that name. Ask `dist.get_world_size()`.",
     "name 'rank' is not defined": "Only `%%ranks` cells have `rank`. Ask `dist.get_rank()`.",
     "'NoneType'": "Something is `None`. Remember that collectives work in place and return nothing, and "
     "that `param.grad` is `None` under ZeRO.",
