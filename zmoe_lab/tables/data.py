@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 from functools import cache
+from typing import Any
 
 import pandas as pd
 
