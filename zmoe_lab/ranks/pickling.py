@@ -19,8 +19,8 @@ class _HostPickler(cloudpickle.Pickler):
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file name
         is_special_module = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
-        if is_special_module and sys.modules.get(value.__name__) is value:
-            return import_module, (value.__name__,)  # cloudpickle picks up `torch.ops`, and cannot send it
+        if is_special_module and value is sys.modules.get(name := value.__name__):
+            return import_module, (name,)  # cloudpickle picks up `torch.ops`, and cannot send it
         reduced = reduce_on_host(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
