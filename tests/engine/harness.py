@@ -179,8 +179,12 @@ def assert_parity(scenario, results):
 
 
 def check(pool, scenario):
-    results = list(pool.run(train, scenario))
-    return results, assert_parity(scenario, results)
+    results, threads = list(pool.run(train, scenario)), torch.get_num_threads()
+    torch.set_num_threads(1)  # the reference's tensors are tiny, and a second thread only spins
+    try:
+        return results, assert_parity(scenario, results)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def of_type(result, kind):

@@ -21,8 +21,11 @@ def matrix(precision):
             f"{precision}-W{world}-ep{ep}-stage{stage}-{offload or 'device'}-A{accumulation}-bucket{bucket}"
         )
         settings = {"stage": stage, "offload": offload, "accumulation": accumulation, "bucket": bucket}
-        # Every fp32 cell runs by default, and a spread of the 16-bit ones; CI runs the rest.
-        marks = pytest.mark.exhaustive if precision != "fp32" and number % 7 != len(precision) else ()
+        # A spread of the cells runs by default, and CI runs the rest.
+        by_default = (
+            number % 5 < 2 if precision == "fp32" else number % 13 == {"bf16": 3, "fp16": 8}[precision]
+        )
+        marks = () if by_default else pytest.mark.exhaustive
         yield pytest.param(world, ep, {**settings, "precision": precision}, id=name, marks=marks)
 
 
