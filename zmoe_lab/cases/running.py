@@ -1,7 +1,6 @@
 """Run a case broken and fixed, or run one without saying which."""
 
 import random
-import re
 from dataclasses import dataclass
 from html import escape
 
@@ -11,6 +10,7 @@ from zmoe_lab.cases.case import Case, train
 from zmoe_lab.cases.catalog import CASES, get
 from zmoe_lab.cases.optimizer_choices import compare_optimizers
 from zmoe_lab.checks import diagnose
+from zmoe_lab.markup import prose_html
 from zmoe_lab.ranks import RankError, Ranks, launch
 from zmoe_lab.tracing import Trace
 
@@ -36,7 +36,7 @@ class Result:
 
     def _repr_html_(self) -> str:
         case = self.case
-        story = re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(case.story))
+        story = prose_html(case.story)
         source = f'<a href="{case.url}">Source</a>'
         html = f'<h3>{escape(case.title)}</h3><p style="max-width:60em">{story} {source}</p>'
         if self.comparison is not None:

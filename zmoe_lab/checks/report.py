@@ -7,6 +7,7 @@ from html import escape
 from typing import Any, Literal
 
 from zmoe_lab.checks.finding import Finding, count, name_ranks
+from zmoe_lab.markup import prose_html
 
 # Mid-tones, to be legible on a light and on a dark page. The word beside each says the same.
 _COLOURS = {
@@ -68,12 +69,13 @@ class Report:
     def _repr_html_(self) -> str:
         cell = '<td style="text-align:left;vertical-align:top;padding:2px 12px 2px 0">'
         rows = "".join(
-            f"<tr>{cell}<code>{escape(name)}</code></td>{cell}{_badge(outcome.status)}</td>{cell}{_prose(outcome.reason)}</td></tr>"
+            f"<tr>{cell}<code>{escape(name)}</code></td>{cell}{_badge(outcome.status)}</td>"
+            f"{cell}{prose_html(outcome.reason)}</td></tr>"
             for name, outcome in self.checks.items()
         )
         return (
             f'<div style="max-width:60em;line-height:1.45"><p><b>{escape(self._headline())}</b></p>'
-            + "".join(f"<p>{_prose(note)}</p>" for note in self.notes)
+            + "".join(f"<p>{prose_html(note)}</p>" for note in self.notes)
             + "".join(map(_card, self.findings))
             + (
                 f"<details><summary>All {len(self.checks)} "
@@ -93,21 +95,18 @@ def _indent(text: str) -> str:
     )
 
 
-def _prose(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
-
-
 def _badge(word: str) -> str:
     return f'<b style="color:{_COLOURS.get(word, _COLOURS["error"])};white-space:nowrap">{word}</b>'
 
 
 def _card(finding: Finding) -> str:
-    text = f"{_badge(finding.severity)} <b>{escape(_title(finding))}</b><br>{_prose(finding.message)}"
+    text = f"{_badge(finding.severity)} <b>{escape(_title(finding))}</b><br>{prose_html(finding.message)}"
     if finding.view:
         text += f" See <code>zl.views.{escape(finding.view)}</code>."
     if finding.consequences:
         items = "".join(
-            f"<li><b>{escape(_title(one))}</b>: {_prose(one.message)}</li>" for one in finding.consequences
+            f"<li><b>{escape(_title(one))}</b>: {prose_html(one.message)}</li>"
+            for one in finding.consequences
         )
         summary = count(len(finding.consequences), "consequence")
         text += f"<details><summary>{summary}</summary><ul>{items}</ul></details>"

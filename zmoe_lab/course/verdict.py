@@ -1,9 +1,10 @@
 """What an exercise's check says."""
 
-import re
 from dataclasses import dataclass
 from html import escape
 from typing import Literal
+
+from zmoe_lab.markup import prose_html
 
 Status = Literal["solved", "not yet solved", "not right yet"]
 # Mid-tones, legible on a light and on a dark page.
@@ -43,10 +44,10 @@ class Verdict:
     def _repr_html_(self) -> str:
         colour = _COLOURS[self.status]
         parts = [
-            f'<b style="color:{colour}">{self.status.capitalize()}</b> · {_inline(f"`{self.exercise}`")}'
+            f'<b style="color:{colour}">{self.status.capitalize()}</b> · {prose_html(f"`{self.exercise}`")}'
         ]
         if self.hint:
-            parts.append(f'<div style="margin-top:6px">{_inline(self.hint)}</div>')
+            parts.append(f'<div style="margin-top:6px">{prose_html(self.hint)}</div>')
         if self.trials:
             parts.append(f'<table style="margin:6px 0 0">{"".join(map(_row, self.trials))}</table>')
         if self.details:
@@ -59,11 +60,7 @@ def _row(trial: Trial) -> str:
     mark, status = ("✗", "not right yet") if trial.hint else ("✓", "solved")
     cells = [
         f'<b style="color:{_COLOURS[status]}">{mark}</b>',
-        _inline(trial.setting),
-        _inline(trial.measured),
+        prose_html(trial.setting),
+        prose_html(trial.measured),
     ]
     return "<tr>" + "".join(f'<td style="text-align:left">{cell}</td>' for cell in cells) + "</tr>"
-
-
-def _inline(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))

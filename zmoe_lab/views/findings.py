@@ -1,11 +1,11 @@
 """Findings as HTML, for the dashboard and the report. Text takes the colour of the page's theme."""
 
-import re
 from collections import Counter
 from html import escape
 
 from zmoe_lab.checks import Finding, Report
 from zmoe_lab.checks.finding import Severity
+from zmoe_lab.markup import prose_html
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views import style
 from zmoe_lab.views.catalog import VIEWS
@@ -23,10 +23,6 @@ def place_of(finding: Finding, trace: TraceData) -> tuple[str, int | None, int |
     return finding.view, finding.step if finding.step in steps_of(trace) else None, rank
 
 
-def _prose(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
-
-
 def summary_html(trace: TraceData, report: Report, listed: int | None = None) -> str:
     """The tally. It opens into the list of checks, since "no findings" says little if few could run."""
     found = Counter(finding.severity for finding in report.findings)
@@ -40,10 +36,12 @@ def summary_html(trace: TraceData, report: Report, listed: int | None = None) ->
     steps = trace.steps.step.nunique() or len(steps_of(trace))
     run = ", ".join(filter(None, [describe(trace), style.count(steps, "step")]))
     checks = "".join(
-        f"<li><b>{name}</b>, {outcome.status}: {_prose(outcome.reason)}</li>"
+        f"<li><b>{name}</b>, {outcome.status}: {prose_html(outcome.reason)}</li>"
         for name, outcome in report.checks.items()
     )
-    notes = "".join(f'<div style="opacity:.75;line-height:1.4">{_prose(note)}</div>' for note in report.notes)
+    notes = "".join(
+        f'<div style="opacity:.75;line-height:1.4">{prose_html(note)}</div>' for note in report.notes
+    )
     return (
         f'<details><summary style="cursor:pointer"><b style="font-size:1.15em">{verdict}</b> '
         f'<span style="opacity:.75">· checks: {tally} · {escape(run)}</span></summary>'
@@ -61,5 +59,6 @@ def finding_html(finding: Finding) -> str:
     return (
         f'<div style="border-left:4px solid {_SEVERITIES[finding.severity]};padding:2px 10px;'
         f'line-height:1.45;overflow-wrap:anywhere"><b>{finding.severity.capitalize()}</b> '
-        f'<span style="opacity:.75">({escape(place)})</span> {_prose(finding.message)}{escape(also)}</div>'
+        f'<span style="opacity:.75">({escape(place)})</span> '
+        f"{prose_html(finding.message)}{escape(also)}</div>"
     )
