@@ -33,10 +33,6 @@ class Accelerator:
         self.hooks = observer.hooks  # host waits, transfers, kernels and collectives of this process
         self.collective_hooks = observer.collective_hooks  # cheap enough to listen to all the time
 
-    @property
-    def current_label(self) -> str:
-        return observer.label
-
     def host_empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Host memory that `copy_async` can use without making the host wait."""
         return torch.empty(numel, dtype=dtype)
