@@ -106,7 +106,9 @@ course.say(f"""
 # ## When do gradients leave?
 #
 # Ranks must add up their gradients. They do not wait for backward to end: gradients are packed into
-# **buckets**, and each bucket is sent while the next is still being computed. Press play. *(Lesson 4)*
+# **buckets**, and each bucket is sent while the next is still being computed. **Dense** parameters are those
+# outside the experts, which every rank has, and **ep** is how many ranks share one set of experts. Buckets are
+# numbered as they open, so they may leave in another order. Press play. *(Lesson 4)*
 
 # %%
 zl.views.widget("bucket_flushes", run.trace)
@@ -132,7 +134,8 @@ zl.views.widget("norm_averaging", run.trace)
 # ## Where does Python wait for the device?
 #
 # Python (the **host**) queues work for the device and runs ahead. Whenever it needs a result, it must stop
-# until the queue has drained. *(Lesson 9)*
+# until the queue has drained. A long wait can cost little, since the device is busy meanwhile: what counts is
+# how long the device idles afterwards. *(Lesson 9)*
 
 # %%
 zl.views.widget("sync_timeline", run.trace)

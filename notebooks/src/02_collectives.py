@@ -158,7 +158,7 @@ except zl.RankError as error:
 # ## Exercise: mend the average
 #
 # Write the function that `log_the_loss` should have called on every rank. `course.check` runs it on real
-# ranks, in more than one number. There is no `world_size` variable there: ask `dist.get_world_size()`.
+# ranks, with several world sizes. There is no `world_size` variable there: ask `dist.get_world_size()`.
 
 
 # %%

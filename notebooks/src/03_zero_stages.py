@@ -169,10 +169,13 @@ sent.round(2)
 # The formula gives the memory *between* steps. What kills a run is the **peak**, which also includes
 # activations and temporary buffers. Give each `lab` device 6 MB.
 #
-# > **Predict.** By the bars above, which is the first stage that should fit?
+# > **Predict.** This is each stage's state, in MB. Which stages should fit?
 
 # %%
-for zero in ({"stage": 0}, {"stage": 2}):
+(per_parameter.sum(axis=1) * parameters / 1e6).round(1).rename("MB")
+
+# %%
+for zero in ({"stage": 0}, {"stage": 1}, {"stage": 2}):
     try:
         zl.launch(train, zero, ranks=4, device=zl.Lab(capacity=6e6))
         print(zero, "fits")
@@ -180,7 +183,8 @@ for zero in ({"stage": 0}, {"stage": 2}):
         print(zero, "→", error.exception)
 
 # %% [markdown]
-# Stage 0 never had a chance. But stage 2 should have fitted, with room to spare! Run it with no limit and look.
+# Stage 0 never had a chance, and stage 1's state leaves almost no room for anything else. But stage 2 should have
+# fitted with room to spare! Run it with no limit and look.
 
 # %%
 roomy = zl.launch(train, {"stage": 2}, ranks=4, device="lab")
@@ -189,7 +193,7 @@ zl.views.memory(roomy.trace)
 # %% [markdown]
 # Look at the tall bar in backward. Gradients wait in a buffer called a **bucket** before they are sent, and the
 # default bucket holds 500 million elements. Our whole gradient sits in one, so at the peak, sharding it has saved
-# nothing. The black line over the step is a second such buffer, in which the new weights are gathered. This is
+# nothing. The rightmost black line is a second such buffer, in which the new weights are gathered. This is
 # a common reason why a higher stage saves no memory.
 #
 # ## Exercise: make it fit

@@ -170,6 +170,7 @@ course.check("average_gradient", average_gradient)
 # - Adam cancels a constant factor, so matching loss curves do not prove matching gradients.
 # - Test on several layouts. Errors vanish at ep = 1, and two of them can cancel at ep = 2.
 #
-# `zl.cases.run("4957")` and `zl.cases.run("6546")` replay the two real bugs.
+# `zl.cases.run("4957")` and `zl.cases.run("6546")` replay the two real bugs. There the first halves the
+# experts' gradients, because each expert has two holders.
 #
 # Next: [7. Norms and clipping](07_norms.ipynb)

@@ -28,8 +28,10 @@ pd.Series(first.suspects).to_frame("the suspects")
 # | Buckets | They fill before they leave, and hold the same parameters on all ranks | `zl.views.bucket_flushes` | 4 |
 # | Reduction | Each loss weighs 1/(W·A), at every step | `zl.views.gradient_scaling` | 6 |
 # | Norm | It is the true norm, on every rank | `zl.views.norm_averaging` | 7 |
-# | Clipping | The factor is min(1, limit / norm) | `trace.norms` | 7 |
-# | Update | Every element follows Adam, and the working weights are the masters, rounded | `trace.updates`, `trace.weights` | 8 |
+# | Clipping | The factor is min(1, limit / norm) | The trace's `norms` table | 7 |
+# | Update | Every element follows Adam, and the working weights are the masters, rounded | Its `updates` and `weights` tables | 8 |
+# | Loading | Before the first step, the masters already match the working weights | Its `weights` table | 8 |
+# | Pruning | A pruner sees whole parameters, and its zeros stay | Its `pruning` table | 10 |
 #
 # `zl.diagnose` does exactly this, and would spoil the game. So would the dashboard, which opens with its
 # findings. Keep them for afterwards.

@@ -34,9 +34,12 @@ folder.mkdir(exist_ok=True)
 zl.plan("13B", ranks=8, device_gb=80)
 
 # %% [markdown]
+# The answer is the first stage whose bar ends before the 80 GB line. Leave room for activations too.
+#
 # ## Read the config
 #
-# `read_config` says what will become of each key. Give it the path of one of your own. This one has a slip in it.
+# `read_config` says what will become of each key. Give it the path of one of your own. This one has a
+# misspelt key: see what it suggests.
 
 # %%
 config = {
@@ -125,7 +128,7 @@ course.say(f"""
 # ## A real DeepSpeed run *(optional)*
 #
 # `zl.trace` takes DeepSpeed's engine too. These are the same two lines, and they are all that your own script
-# needs. This cell runs if DeepSpeed is installed (`pip install deepspeed`).
+# needs. This cell runs if DeepSpeed is installed (`%pip install deepspeed`).
 
 
 # %%

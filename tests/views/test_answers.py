@@ -199,3 +199,8 @@ def test_what_is_not_a_trace():
         views.memory(None)
     with pytest.raises(TypeError, match="not a str"):
         views.dashboard("runs/a")
+
+
+def test_an_ellipsis_stands_only_for_evenly_spaced_ranks():
+    assert style.rank_set(range(0, 16, 2)) == "ranks 0, 2 … 14"
+    assert style.rank_set([0, 1, 2, 5, 7]) == "5 ranks"

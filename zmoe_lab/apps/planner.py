@@ -10,6 +10,7 @@ from torch import nn
 from zmoe_lab.apps import census
 from zmoe_lab.apps.plans import Plan
 from zmoe_lab.engine.config import read_config
+from zmoe_lab.engine.initialize import hidden_size
 from zmoe_lab.engine.settings import Choice, Settings
 from zmoe_lab.moe import MoE
 from zmoe_lab.zero.formulas import Job, token_elements
@@ -55,7 +56,7 @@ def plan(
     tensors = census.count_module(model) if is_module else census.count_number(model, expert_parameters)
     layers = [layer for layer in model.modules() if isinstance(layer, MoE)] if is_module else []
 
-    settings = None if config is None else read_config(config).resolve(ranks, _hidden_size(model))
+    settings = None if config is None else read_config(config).resolve(ranks, hidden_size(model))
     job = _job(ranks, settings, accumulation_steps, offload)
     dtype = settings.dtype if settings else torch.bfloat16
     dtype = dtype if precision is None else _choose("precision", precision, PRECISIONS)
@@ -116,11 +117,6 @@ def _moments(choice: Choice | None) -> int:
     optimizer = getattr(torch.optim, choice.name)([weight], **choice.params)
     optimizer.step()
     return sum(getattr(value, "shape", None) == weight.shape for value in optimizer.state[weight].values())
-
-
-def _hidden_size(model: object) -> int | None:
-    config = getattr(model, "config", None)
-    return getattr(config, "hidden_size", None) or getattr(config, "width", None)
 
 
 def _whole(name: str, value: Any, most: int = _MOST_RANKS) -> int:

@@ -23,6 +23,7 @@ class Setup:
     experts: int = 4
     ep_size: int = 2
     k: int = 2
+    capacity_factor: float = 2.0  # room for all, so that no note on drops distracts from the fault
     drop_tokens: bool = True
     stage: int = 2
     offload: bool = False
@@ -88,7 +89,9 @@ def train(case: Case, broken: bool) -> float:
     text = Text()
     torch.manual_seed(0)
     routing = {name: getattr(setup, name) for name in ("experts", "ep_size", "k", "drop_tokens")}
-    model = GPT(GPTConfig(text.vocab_size, context=32, width=36, **routing))
+    model = GPT(
+        GPTConfig(text.vocab_size, context=32, width=36, capacity_factor=setup.capacity_factor, **routing)
+    )
     engine = initialize(model=model, config=setup.config(), parts=case.parts() if broken else None)[0]
     case.provoke(engine)
     (case.plant if broken else case.mend)(engine)

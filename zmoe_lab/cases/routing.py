@@ -90,7 +90,7 @@ CASES = [
         "expert drops real tokens while its slots stay empty.",
         deepspeed_pull(7986),
         "tokens",
-        Setup(ranks=2, experts=8, k=3),
+        Setup(ranks=2, experts=8, k=3, capacity_factor=1.25),
         provoke=make_the_logits_negative,
         parts=lambda: Parts(gate=gate_that_pads_with_zeros),
     ),

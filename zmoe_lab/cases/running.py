@@ -41,7 +41,9 @@ class Result:
         html = f'<h3>{escape(case.title)}</h3><p style="max-width:60em">{story} {source}</p>'
         if self.comparison is not None:
             return html + self.comparison.to_html(index=False)
-        html += "<h4>Broken</h4>"
+        html += (
+            "<p>The traces are this result's <code>.broken</code> and <code>.fixed</code>.</p><h4>Broken</h4>"
+        )
         if self.error:
             html += (
                 f"<details><summary>The run {case.ending}</summary><pre>{escape(self.error)}</pre></details>"

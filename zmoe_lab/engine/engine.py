@@ -155,7 +155,7 @@ class Engine(Queries, Checkpointing, nn.Module):
         reducer.sums.settle()
         with self.accelerator.label("norm"):
             norm = self.parts.norm(local_shares(reducer.buckets), self.device)
-        return float(norm)  # the step's one wait for the device: the host decides whether to skip
+        return float(norm)  # a deliberate wait: the host decides whether to skip
 
     def _is_usable(self, norm: float) -> bool:
         return math.isfinite(norm)

@@ -58,7 +58,7 @@ def initialize(
     parts = parts or Parts()
     parsed = read_config(source, auto)
     accelerator = init_distributed(device=device)
-    settings = parsed.resolve(world.size(), _hidden_size(model))
+    settings = parsed.resolve(world.size(), hidden_size(model))
     on_host = settings.zero.offload_optimizer or accelerator.device.type == "cpu"
     optimizer = _optimizer(optimizer, model_parameters, model, settings, parts, on_host)
     scheduler = _scheduler(lr_scheduler, optimizer, settings)
@@ -106,7 +106,7 @@ def _scheduler(given: Any, optimizer: torch.optim.Optimizer | None, settings: Se
     return build_scheduler(settings.scheduler.name, optimizer, settings.scheduler.params)
 
 
-def _hidden_size(model: nn.Module) -> int | None:
+def hidden_size(model: object) -> int | None:
     """Where Hugging Face models and ours keep it."""
     config = getattr(model, "config", None)
     return getattr(config, "hidden_size", None) or getattr(config, "width", None)

@@ -56,7 +56,7 @@ def _answer(at: Selection, places: dict[str, pd.DataFrame]) -> str:
         return f"Rank {at.rank} holds {states} of model state, activations not counted{offloaded}"
     return (
         f"Rank {at.rank} peaks at {size(peak(device))} on the device: model state takes up to {states}, "
-        f"and activations up to {size(kinds.activations.max())}{offloaded}"
+        f"activations {size(kinds.activations.max())} and buffers {size(kinds.buffers.max())}{offloaded}"
     )
 
 
@@ -87,7 +87,7 @@ def _draw_moments(plot: Plot, place: str, rows: pd.DataFrame, reach: float) -> N
     if (higher := peaks > level * 1.005).any():
         sheet.rules(left[higher], right[higher], plot.y(peaks[higher]), plot.y(peaks[higher]), INK, 1.6)
         start = plot.right - sheet.text(
-            plot.right, plot.top - 18, "peak since the reading before", size=11, color=MUTED, align="right"
+            plot.right, plot.top - 18, "peak between readings", size=11, color=MUTED, align="right"
         )
         sheet.line([start - 22, start - 6], [plot.top - 18] * 2, INK, 1.6)
 

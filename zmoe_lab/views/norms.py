@@ -201,7 +201,7 @@ def _draw_history(sheet: Sheet, at: Selection, tolerance: float) -> None:
 
     clips = Plot(sheet, 676, 446, 300, 146, steps, span(rows.clip_factor, [1]))
     clips.y_axis(
-        "Clip factor", f"under 1 in {(rows.clip_factor < 0.9995).sum():,} of {count(len(rows), 'step')}"
+        "Clip factor", f"clipped in {(rows.clip_factor < 0.9995).sum():,} of {count(len(rows), 'step')}"
     )
     clips.cursor(at.step)
     clips.curve(rows.step, rows.clip_factor, GREEN)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 
 from matplotlib.colors import to_hex, to_rgb
 
@@ -76,7 +77,8 @@ def rank_set(ranks: Iterable[int]) -> str:
     if len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1:
         return f"ranks {ranks[0]}–{ranks[-1]}"
     if len(ranks) > 4:
-        return f"ranks {ranks[0]}, {ranks[1]} … {ranks[-1]}"
+        evenly_spaced = len({later - earlier for earlier, later in pairwise(ranks)}) == 1
+        return f"ranks {ranks[0]}, {ranks[1]} … {ranks[-1]}" if evenly_spaced else f"{len(ranks)} ranks"
     return "ranks " + ", ".join(map(str, ranks))
 
 

@@ -57,9 +57,9 @@ def state_bytes(answer: bench.Answer) -> Iterator[Trial]:
         for stage, (yours, held) in enumerate(bench.run(_bytes, answer, ranks=ranks)[0]):
             hint = "" if math.isclose(yours, held, rel_tol=0.02) else _WHAT_IS_SHARDED[stage]  # padding
             if stage == 0 and bench.close(yours / held, 12 / 16, 0.02):
-                hint = "4 bytes are missing. The optimizer keeps an fp32 master weight beside its moments."
+                hint = "4 bytes a parameter are missing: the optimizer's fp32 master weight."
             yield Trial(
-                f"{ranks} ranks, stage {stage}", f"you say {yours:,.0f}; the engine holds {held:,}", hint
+                f"{ranks} ranks, stage {stage}", f"you say {yours:,.0f}; with padding it is {held:,}", hint
             )
 
 
