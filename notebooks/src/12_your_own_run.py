@@ -34,7 +34,7 @@ folder.mkdir(exist_ok=True)
 zl.plan("13B", ranks=8, device_gb=80)
 
 # %% [markdown]
-# The answer is the first stage whose bar ends before the 80 GB line. Leave room for activations too.
+# The headline names it. What it leaves over must still hold the activations and buffers.
 #
 # ## Read the config
 #

@@ -32,6 +32,8 @@ DEEPSPEED_SETTINGS = {
 def contenders(work, mode):
     builders = {"zmoe_lab": partial(trainers.ours, work, mode)}
     for settings in DEEPSPEED_SETTINGS[mode.stage]:
+        if mode.moe and "reduce_scatter" in settings:  # DeepSpeed refuses that pair
+            continue
         builders[f"DeepSpeed {settings or 'defaults'}"] = partial(trainers.deepspeed, work, mode, **settings)
     if mode == Mode(2):
         builders["DDP"] = partial(trainers.ddp, work)

@@ -65,7 +65,7 @@ class JupyterLab:
             self.process.kill()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def jupyterlab(tmp_path_factory):
     server = JupyterLab(tmp_path_factory.mktemp("jupyterlab"))
     yield server
@@ -85,8 +85,9 @@ def open_chromium():
         browser.close()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def chromium():
+    """Playwright keeps an event loop running in this thread, so it must end before other tests begin."""
     with open_chromium() as browser:
         yield browser
 

@@ -112,9 +112,10 @@ def train(scenario):
             seen.append(event)
 
     engine.hooks.subscribe(listen)
-    for step in range(STEPS):
-        for micro in range(scenario.accumulation):
-            micro_step(engine, scenario.inputs(dist.get_rank(), step, micro))
+    with zl.trace(engine):
+        for step in range(STEPS):
+            for micro in range(scenario.accumulation):
+                micro_step(engine, scenario.inputs(dist.get_rank(), step, micro))
     return {"steps": steps, "events": seen}
 
 
@@ -179,12 +180,15 @@ def assert_parity(scenario, results):
 
 
 def check(pool, scenario):
-    results, threads = list(pool.run(train, scenario)), torch.get_num_threads()
+    """Parity must hold, and `diagnose` must find no error in a run that has it."""
+    run, threads = pool.run(train, scenario), torch.get_num_threads()
     torch.set_num_threads(1)  # the reference's tensors are tiny, and a second thread only spins
     try:
-        return results, assert_parity(scenario, results)
+        plain = assert_parity(scenario, list(run))
     finally:
         torch.set_num_threads(threads)
+    assert zl.diagnose(run.trace).errors == []
+    return list(run), plain
 
 
 def of_type(result, kind):
