@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -31,7 +32,7 @@ def survivors(processes, seconds=10):
         time.sleep(0.05)
 
 
-def test_200_launches_leak_nothing():
+def launch_200_times():
     def launch(times):
         for number in range(times):
             if number % 10:
@@ -41,11 +42,21 @@ def test_200_launches_leak_nothing():
                     zl.launch(lambda: 1 / 0, ranks=2, device="cpu")
         gc.collect()
         both = psutil.Process(), psutil.Process(forkserver._server[0].pid)
-        return [(p.num_fds(), p.num_threads(), len(p.children()), p.memory_info().rss) for p in both]
+        return [(p.num_fds(), p.num_threads(), len(p.children()), own_bytes(p)) for p in both]
+
+    def own_bytes(process):
+        memory = process.memory_info()
+        return memory.rss - getattr(memory, "shared", 0)  # pages of libraries come and go as the system likes
 
     for before, after in zip(launch(10), launch(200), strict=True):
-        assert all(now <= then for now, then in zip(after[:3], before[:3], strict=True))
-        assert after[3] - before[3] < 2 * 2**20
+        assert all(now <= then for now, then in zip(after[:3], before[:3], strict=True)), (before, after)
+        assert after[3] - before[3] < 2 * 2**20, (before, after)
+
+
+def test_200_launches_leak_nothing():
+    """In a process of its own, so that the heap that other tests left behind does not count."""
+    script = f"from {__name__} import launch_200_times; launch_200_times()"
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
 
 
 def test_what_a_rank_started_ends_with_it():

@@ -73,6 +73,7 @@ def test_the_live_dashboard_follows_the_run(monkeypatch):
             seen.append(finished(trace))
 
     monkeypatch.setattr(cells, "shell", lambda: True)
+    monkeypatch.setattr(cells, "label", lambda file: file)
     monkeypatch.setattr(live, "MIN_SECONDS", 0.2)
     monkeypatch.setattr(live, "MAX_SHARE", 0.9)
     monkeypatch.setattr("zmoe_lab.views.dashboard", Dashboard)
