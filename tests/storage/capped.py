@@ -36,5 +36,5 @@ def assert_refused_under_a_memory_cap(reader, expected, kind="TraceError"):
     ).stdout.splitlines()
     for words, (message, grown_mib) in zip(expected.values(), map(json.loads, lines), strict=True):
         assert message.startswith(kind), message
-        assert words in message
+        assert words in message, message
         assert grown_mib < 200, message

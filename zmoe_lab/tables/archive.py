@@ -90,14 +90,16 @@ class Reader:
             if stored.field(column).type != _ARROW[kind]:
                 raise ValueError(f"column {column} of table {name} is not {kind}")
         texts = [column for column, kind in kinds.items() if kind == TEXT]
-        table = pq.ParquetFile(data, metadata=metadata, read_dictionary=texts).read(list(kinds))
+        # On this thread: under a memory cap a worker may fail to start, and that would read as damage.
+        parquet = pq.ParquetFile(data, metadata=metadata, read_dictionary=texts, pre_buffer=False)
+        table = parquet.read(list(kinds), use_threads=False)
         # Likewise one long text can stand in every row: count that before spelling it out.
         for column in texts:
             for chunk in table[column].chunks:
                 self._spend(pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0, file)
         table = table.cast(pa.schema({column: _ARROW[kind] for column, kind in kinds.items()}))
         table.validate(full=True)
-        return table.to_pandas(ignore_metadata=True).fillna(dict.fromkeys(texts, ""))
+        return table.to_pandas(ignore_metadata=True, use_threads=False).fillna(dict.fromkeys(texts, ""))
 
 
 def _check_directory(file: Path) -> None:
