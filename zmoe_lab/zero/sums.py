@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zmoe_lab.device import Accelerator, Marker
 from zmoe_lab.zero.buckets import Bucket
+from zmoe_lab.zero.scratch import scratch
 from zmoe_lab.zero.settings import ZeroSettings
 
 
@@ -55,13 +56,18 @@ class GradientSums:
         """Memory for a load. A kept matrix serves one trip per window, as it then holds the result."""
         if self._keeps_matrices and first_trip:
             return self._kept[bucket]
-        return self._empty(bucket.rows, bucket.width, dtype=self._communication_dtype or bucket.dtype)
+        dtype = self._communication_dtype or bucket.dtype
+        if bucket.rows == 1 and self._lands_directly(bucket, dtype, first_trip):
+            return bucket.reduced[None]  # a sole holder's load is already the sum
+        return self._empty(bucket.rows, bucket.width, dtype=dtype)
 
     def destination(self, bucket: Bucket, matrix: Tensor, first_trip: bool) -> Tensor:
         """Where a reduction should write: straight into the sum if it can, else over its own row."""
-        reduced = bucket.reduced
-        direct = first_trip and not self._on_host and reduced.dtype == matrix.dtype
-        return reduced if direct else matrix[bucket.own_row]
+        direct = self._lands_directly(bucket, matrix.dtype, first_trip)
+        return bucket.reduced if direct else matrix[bucket.own_row]
+
+    def _lands_directly(self, bucket: Bucket, dtype: torch.dtype, first_trip: bool) -> bool:
+        return first_trip and not self._on_host and bucket.reduced.dtype == dtype
 
     def receive(self, bucket: Bucket, row: Tensor) -> None:
         """Add a finished reduction to the window's sum."""
@@ -88,4 +94,4 @@ class GradientSums:
             self._last_copy = None
 
     def _empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._accelerator.device)
+        return scratch(shape, dtype, self._accelerator.device)
