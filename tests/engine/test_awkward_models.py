@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import zmoe_lab as zl
 from tests.engine import harness, reference
 from tests.engine.reference import VOCABULARY, WIDTH
 from zmoe_lab.events import BucketFlushed, ParameterGathered
@@ -116,6 +117,21 @@ class SideOutput(Base):
         return super().forward(tokens, rank) + self.a.penalty
 
 
+class KeepsViews(nn.Linear):
+    def forward(self, x):
+        self.flipped, self.rows = self.weight.T, {"first": self.weight[0]}
+        return x @ self.flipped
+
+
+class UsesStoredViews(Base):
+    def __init__(self):
+        super().__init__()
+        self.a = KeepsViews(WIDTH, WIDTH, bias=False)
+
+    def body(self, x, rank):
+        return self.b(self.a(x)) @ self.a.flipped * self.a.rows["first"]
+
+
 class SparseGradient(Base):
     def __init__(self):
         super().__init__()
@@ -163,6 +179,7 @@ MODELS = [
     Borrowing,
     ReturnsAView,
     SideOutput,
+    UsesStoredViews,
     OddShapes,
     TwoPassesWithABorrowedHead,
 ]
@@ -174,6 +191,22 @@ MODELS = [
 )
 def test_parity(ranks, model, settings):
     harness.check(ranks(3), scenario(model, **settings))
+
+
+def read_a_stored_view():
+    engine = harness.start(scenario(UsesStoredViews, stage=3))
+    engine(*inputs(0, 0, 0))
+    layer = engine.module.a
+    assert layer.flipped.shape == (WIDTH, WIDTH)
+    for use in (layer.flipped.sum, lambda: torch.ones(WIDTH) + layer.rows["first"]):
+        with pytest.raises(RuntimeError, match=r"a\.weight.*safe_get_full_fp32_param"):
+            use()
+    with zl.GatheredParameters(layer.weight):
+        assert torch.equal(layer.flipped, layer.weight.T)
+
+
+def test_a_stored_view_does_not_read_freed_memory(ranks):
+    ranks(2, device="cpu").run(read_a_stored_view)
 
 
 def test_sparse_gradients(ranks):

@@ -47,7 +47,7 @@ class ShardedModel:
         self.trained: list[Shard] = []
         self.loss_scale = 1.0  # what the gradients of this window are still multiplied by
         self._bucket_rule = bucket_rule
-        self._requires_grad: dict[Shard, bool] = {}
+        self._frozen: list[Shard] = []
 
         # One parameter at a time, so that at stage 3 the model is never whole on the device.
         layouts = module_layouts(module)
@@ -81,7 +81,7 @@ class ShardedModel:
     def train_with(self, optimizer: torch.optim.Optimizer) -> None:
         self.updater = Updater(optimizer, self.shard_of, self.settings.offload_optimizer, self.accelerator)
         self.trained = [shard for shard in self.shards.values() if shard.master is not None]
-        self._requires_grad = {shard: shard.param.requires_grad for shard in self.shards.values()}
+        self._frozen = [shard for shard in self.shards.values() if not shard.param.requires_grad]
         for shard in self.shards.values():
             if shard.param.requires_grad:
                 self.handles.append(shard.param.register_post_accumulate_grad_hook(_on_gradient))
@@ -90,6 +90,7 @@ class ShardedModel:
         self, loss: Tensor, divisor_of: Callable[[Shard], float], last: bool, retain_graph: bool
     ) -> None:
         """Run backward, sending buckets as they fill. `last` marks the end of an accumulation window."""
+        self._refuse_thawed_parameters()
         graph = survey(loss, {id(shard.param): position for position, shard in enumerate(self.trained)})
         marks = self.visits.tape.marks_for(graph) if self.settings.stage == 3 else []
         alike = self._compare_graphs(graph, [mark.number for mark in marks])
@@ -109,13 +110,15 @@ class ShardedModel:
             self.visits.replay.finish()
         self.reducer.finish()
 
-    def _compare_graphs(self, graph: Survey, landmarks: list[int]) -> bool:
-        """Whether backward will go alike on all ranks. It is an error if their all-to-alls differ."""
-        for shard, before in self._requires_grad.items():
-            if not before and shard.param.requires_grad:
+    def _refuse_thawed_parameters(self) -> None:
+        for shard in self._frozen:
+            if shard.param.requires_grad:
                 raise RuntimeError(
                     f"{shard.name} was frozen when it was sharded. To train it, initialize again."
                 )
+
+    def _compare_graphs(self, graph: Survey, landmarks: list[int]) -> bool:
+        """Whether backward will go alike on all ranks. It is an error if their all-to-alls differ."""
         edits = self.edits.to_agree_on()
         latest = f", first {graph.all_to_alls[0].way_back[-1]}" if graph.all_to_alls else ""
         outlines = control.meet(

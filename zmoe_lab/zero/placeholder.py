@@ -22,7 +22,7 @@ HARMLESS = frozenset({
     "_has_compatible_shallow_copy_type", "__hash__", "__dir__", "_cdata", "is_inference",
 })  # fmt: skip
 # As in DeepSpeed, these describe the empty tensor unless the weights can be fetched.
-_SIZES = frozenset({
+SIZES = frozenset({
     "shape", "size", "numel", "nelement", "dim", "ndim", "ndimension", "nbytes", "stride", "is_contiguous",
     "untyped_storage", "data_ptr", "storage_offset",
 })  # fmt: skip
@@ -54,6 +54,18 @@ def reveal(param: nn.Parameter, data: Tensor) -> None:
     param.data = data
 
 
+def require(param: Tensor, operation: str) -> None:
+    """Fetch the weights if that is possible now, and otherwise refuse `operation`."""
+    _try_to_fetch(param)
+    if isinstance(param, Placeholder):
+        raise _refusal(param, operation)
+
+
+def _try_to_fetch(param: Tensor) -> None:
+    if isinstance(param, Placeholder) and (fetch := _hidden[param].fetch()):
+        fetch(param)
+
+
 class Placeholder(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -63,10 +75,9 @@ class Placeholder(nn.Parameter):
             return run_unguarded(func, args, kwargs)
 
         for param in _placeholders(args, kwargs):
-            if isinstance(param, Placeholder) and (fetch := _hidden[param].fetch()):
-                fetch(param)
+            _try_to_fetch(param)
         missing = _placeholders(args, kwargs)
-        if not missing or name in _SIZES:
+        if not missing or name in SIZES:
             return run_unguarded(func, args, kwargs)
 
         param = missing[0]
@@ -87,9 +98,7 @@ class Placeholder(nn.Parameter):
         return f"Placeholder for {_hidden[self].name!r}, which is sharded. See safe_get_full_fp32_param."
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        self.detach()  # fetches the weights where that is possible
-        if isinstance(self, Placeholder):
-            raise _refusal(self, "deepcopy")
+        require(self, "deepcopy")
         return self.__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -25,6 +25,7 @@ from zmoe_lab.zero.replay import Replay, Tape, Visit
 from zmoe_lab.zero.residency import Residency
 from zmoe_lab.zero.settings import ZeroSettings
 from zmoe_lab.zero.shard import Shard, State
+from zmoe_lab.zero.stored import guard_views, viewed_shard
 
 
 @dataclass
@@ -96,14 +97,14 @@ class Visits:
         visit = self._calls[-1]
         if visit.shards:
             output = _map_tensors(partial(self._make_safe, visit), output)
+            guard_views(module, visit.shards)
         self._end_call()
         return output
 
     def _make_safe(self, visit: Visit, result: Tensor) -> Tensor:
         """Keep a module's result from reaching the memory of its parameters once that is gone."""
-        storage = None if result.is_sparse else result.untyped_storage()._cdata
-        if any(storage == shard.whole.untyped_storage()._cdata for shard in visit.shards):
-            result = result.clone()  # it was only a view of a parameter
+        if viewed_shard(result, visit.shards) is not None:
+            result = result.clone()
         if result.grad_fn is not None:
             result.grad_fn.register_prehook(partial(self._refuse_other_backward, visit))
         return result
