@@ -52,7 +52,7 @@ class Engine(Queries, Checkpointing, nn.Module):
         self.global_steps = self.skipped_steps = 0
         self.micro = 0  # the micro-batch within the accumulation window
         self._forced_boundary: bool | None = None
-        self._awaits_step = self._applied = False
+        self._awaits_step = self._applied = self._no_sync = False
         self._norm: float | None = None
 
         accumulates = settings.accumulation_steps > 1
@@ -104,10 +104,11 @@ class Engine(Queries, Checkpointing, nn.Module):
             return self.parts.divisor(self.world_size, shard.layout.ep_size, steps, shard.kind == "expert")
 
         scale = self.zero.loss_scale = self.scaler.scale
+        last = self.is_gradient_accumulation_boundary() and not self._no_sync
         with self._phase("backward", loss, scale_wrt_gas):
             try:
                 scaled = loss if scale == 1 else loss.float() * scale  # lifts fp16 gradients clear of zero
-                self.zero.backward(scaled, divisor_of, self.is_gradient_accumulation_boundary(), retain_graph)
+                self.zero.backward(scaled, divisor_of, last, retain_graph)
             except BaseException:
                 self._start_window()  # half a backward pass must never reach the optimizer
                 raise
@@ -123,7 +124,8 @@ class Engine(Queries, Checkpointing, nn.Module):
             return
         if not self.zero.reducer.is_reduced:
             raise RuntimeError(
-                "engine.step() has no gradient to apply: call engine.backward(loss) before each step."
+                "engine.step() has no reduced gradient to apply: call engine.backward(loss) before each "
+                "step, and make a window's last call outside no_sync()."
             )
 
         try:
@@ -178,6 +180,15 @@ class Engine(Queries, Checkpointing, nn.Module):
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Decide yourself, before each `backward`, whether it ends the window. None goes back to counting."""
         self._forced_boundary = is_boundary
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """A backward pass inside does not end the window, so stages 0 and 1 send nothing for it."""
+        before, self._no_sync = self._no_sync, True
+        try:
+            yield
+        finally:
+            self._no_sync = before
 
     def get_global_grad_norm(self) -> float | None:
         """The last optimizer step's norm, before clipping; None until there has been one."""

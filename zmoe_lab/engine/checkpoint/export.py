@@ -1,17 +1,20 @@
-"""One plain fp32 state dict, from a running engine or from a checkpoint."""
+"""One plain state dict, from a running engine or from a checkpoint."""
 
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
+from zmoe_lab import atomic
 from zmoe_lab.comm import Layout, collectives, control
 from zmoe_lab.comm.layout import module_layouts
 from zmoe_lab.engine.checkpoint import contents, folder
 from zmoe_lab.engine.checkpoint.manifest import CheckpointError
 from zmoe_lab.engine.checkpoint.reader import Reader
+from zmoe_lab.engine.checkpoint.together import together
 from zmoe_lab.zero.gather import gather_flat
 
 if TYPE_CHECKING:
@@ -38,7 +41,27 @@ def get_fp32_state_dict_from_zero_checkpoint(
         raise CheckpointError(f"{path} does not hold what its manifest says: {error!r}") from error
 
 
-def from_engine(engine: "Engine", receiver: int | None) -> dict[str, Any]:
+def to_file(engine: "Engine", file: Path, exclude_frozen: bool) -> None:
+    state = from_engine(engine, receiver=0, in_fp32=False, exclude_frozen=exclude_frozen)
+    with together(f"save {file.name}"):
+        if engine.global_rank != 0:
+            return
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.replacing(file, "checkpoint") as stream:
+            if file.suffix == ".safetensors":  # it refuses tensors that share memory, as tied ones do
+                stream.write(safetensors.torch.save(_untied(state), metadata={"format": "pt"}))
+            else:
+                torch.save(state, stream)
+
+
+def _untied(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
+    return {name: t if first_names[id(t)] == name else t.clone() for name, t in state.items()}
+
+
+def from_engine(
+    engine: "Engine", receiver: int | None, in_fp32: bool = True, exclude_frozen: bool = False
+) -> dict[str, Any]:
     if receiver is not None and receiver not in range(engine.world_size):
         raise ValueError(f"rank is {receiver!r}, but there are {engine.world_size} ranks.")
     model, state, receives = engine.zero, {}, receiver in (None, engine.global_rank)
@@ -55,12 +78,15 @@ def from_engine(engine: "Engine", receiver: int | None) -> dict[str, Any]:
         collectives.all_gather(matrix, row).wait()
         if receives:
             for rank, flat in zip(row.ranks, matrix, strict=True):
-                whole = _widened(flat.to("cpu", copy=True).view(tensor.shape))
+                whole = flat.to("cpu", copy=True).view(tensor.shape)
+                whole = _widened(whole) if in_fp32 else whole
                 state.update(dict.fromkeys(names_by_rank[rank][position], whole))
 
     with torch.no_grad(), engine.accelerator.label("export"):
         for position, shard in enumerate(names):
-            add(position, gather_flat(shard, shard.weights, engine.accelerator), shard.layout)
+            if shard.param.requires_grad or not exclude_frozen:
+                piece = shard.weights if in_fp32 else shard.piece
+                add(position, gather_flat(shard, piece, engine.accelerator), shard.layout)
         layouts = module_layouts(model.module)
         for position, (name, value) in enumerate(buffers.items(), len(names)):
             if isinstance(value, Tensor):

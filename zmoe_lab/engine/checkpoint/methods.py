@@ -47,3 +47,13 @@ class Checkpointing:
         With `rank`, only that rank spends the memory, and the others get an empty dict.
         """
         return export.from_engine(self, rank)
+
+    def save_16bit_model(
+        self: Any,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Write the whole model, in its working precision, as one file for other programs to load."""
+        export.to_file(self, Path(save_dir) / save_filename, exclude_frozen_parameters)
+        return True
