@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -44,6 +45,8 @@ def impossible_settings():
         start(model, zl.CPUAdam(model.parameters()))
     with pytest.raises(zl.ConfigError, match="not the model's"):
         start(model, torch.optim.SGD(reference.Net().parameters()))
+    with pytest.raises(ValueError, match="1 is TorchScript"), warnings.catch_warnings(action="ignore"):
+        start(nn.Sequential(model, torch.jit.script(nn.Linear(2, 2))))
     assert all(param.is_cpu and param.numel() for param in model.parameters())
     with pytest.raises(
         zl.RankMismatchError, match=r"rank 0, 1, 3: initializes a model of 2 tensors and 6 elem"

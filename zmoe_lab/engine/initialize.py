@@ -123,6 +123,10 @@ def _check_model(model: nn.Module) -> None:
                 f"{name} is {param.dtype}, but the engine trains in fp32 or less. Call model.float()."
             )
     for name, layer in model.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise ValueError(
+                f"{name or 'The model'} is TorchScript, which takes no hooks. Use the original module."
+            )
         if (
             isinstance(layer, MoE)
             and world.rank() % layer.ep_size * len(layer.experts) != layer.experts.indices[0]

@@ -103,7 +103,8 @@ class Edits:
         if lost := [shard.name for shard in edited if shard.state is not State.WHOLE]:
             raise RuntimeError(
                 f"{lost[0]} was changed in place while ZeRO-3 had it gathered, and the change was dropped "
-                "with the gathered copy. Edit it inside `with zl.GatheredParameters([p]):`."
+                "with the gathered copy. Edit it inside `with zl.GatheredParameters([p]):`. If forward "
+                "edits it, as an embedding's max_norm does, raise stage3_param_persistence_threshold."
             )
 
     def to_agree_on(self) -> str:

@@ -15,6 +15,7 @@ class Checkpointing:
         tag: str | int | None = None,
         client_state: dict[str, Any] | None = None,
         save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,  # they are saved anyway, so that the checkpoint stands alone
     ) -> bool:
         """Save under `save_dir/tag`, between two accumulation windows. The tag defaults to the step."""
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
