@@ -52,6 +52,10 @@ def impossible_settings():
         zl.RankMismatchError, match=r"rank 0, 1, 3: initializes a model of 2 tensors and 6 elem"
     ):
         start(nn.Linear(2, 3 if dist.get_rank() == 2 else 2))
+    model = nn.Linear(2, 2)
+    model.bias.requires_grad_(dist.get_rank() != 2)
+    with pytest.raises(zl.RankMismatchError, match=r"rank 2: .*tensors at \[1\] frozen"):
+        start(model)
 
 
 def test_impossible_settings_fail_before_training(ranks):
@@ -165,8 +169,9 @@ def initialize_twice(first, second):
         expected = old(tokens(old)).item()
     new = zl.initialize(model=old.module, config=harness.config(stage=second))[0]
     assert harness.micro_step(new, (tokens(new),)).item() == expected
-    with pytest.raises(RuntimeError, match="later call of initialize"):
-        old.step()
+    for use in (old.step, old.full_state_dict, lambda: zl.Pruner(old).prune()):
+        with pytest.raises(RuntimeError, match="later call of initialize"):
+            use()
 
 
 @pytest.mark.parametrize(("first", "second"), [(3, 1), (2, 3), (3, 3)])

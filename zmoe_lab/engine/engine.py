@@ -24,7 +24,6 @@ from zmoe_lab.zero.loading import watch_loads
 from zmoe_lab.zero.memory import MemoryMeter, ModelState
 from zmoe_lab.zero.model import ShardedModel
 from zmoe_lab.zero.norm import local_shares
-from zmoe_lab.zero.owners import owner_of
 from zmoe_lab.zero.shard import Shard
 from zmoe_lab.zero.sums import GradientSums
 
@@ -225,10 +224,7 @@ class Engine(Queries, Checkpointing, nn.Module):
             raise RuntimeError(
                 'This engine cannot train: pass an optimizer to initialize, or add "optimizer" to the config.'
             )
-        if owner_of(self.zero.trained[0].param) is not self.zero:
-            raise RuntimeError(
-                "A later call of initialize took this engine's model over. Use the engine that it returned."
-            )
+        self.zero.require_undissolved()
 
     def __getattr__(self, name: str) -> Any:
         try:

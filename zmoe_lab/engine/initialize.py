@@ -136,4 +136,6 @@ def _check_model(model: nn.Module) -> None:
             )
     outline = [(tuple(param.shape), param.requires_grad) for param in model.parameters()]
     elements = sum(math.prod(shape) for shape, _ in outline)
-    control.meet(f"initializes a model of {len(outline)} tensors and {elements} elements", key=outline)
+    frozen = [position for position, (_, trained) in enumerate(outline) if not trained]
+    which = f", with the tensors at {frozen} frozen" if frozen else ""
+    control.meet(f"initializes a model of {len(outline)} tensors and {elements} elements{which}", key=outline)

@@ -85,6 +85,7 @@ class Edits:
 
         Autograd counts such edits anyway, so finding them reads no tensor. It misses `p.data.mul_()`.
         """
+        self._model.require_undissolved()
         with torch._C.DisableTorchFunctionSubclass():
             edited = [
                 shard

@@ -48,6 +48,7 @@ class ShardedModel:
         self.loss_scale = 1.0  # what the gradients of this window are still multiplied by
         self._bucket_rule = bucket_rule
         self._frozen: list[Shard] = []
+        self._dissolved = False
 
         # One parameter at a time, so that at stage 3 the model is never whole on the device.
         layouts = module_layouts(module)
@@ -185,6 +186,13 @@ class ShardedModel:
             shard.whole = shard.piece = shard.whole.new_empty(0)
             del owners[id(shard.param)]
         self.module.to("cpu")  # the buffers
+        self._dissolved = True
+
+    def require_undissolved(self) -> None:
+        if self._dissolved:
+            raise RuntimeError(
+                "A later call of initialize took this engine's model over. Use the engine that it returned."
+            )
 
 
 def _on_gradient(param: Tensor) -> None:
