@@ -10,8 +10,8 @@ import pytest
 from tests.storage.samples import assert_same, sample
 from zmoe_lab.tables import TraceError, archive
 from zmoe_lab.tables.data import TraceData
-from zmoe_lab.tables.joining import spell_ranks
 from zmoe_lab.tables.storage import holds_trace, load, save
+from zmoe_lab.tables.words import spell_ranks
 
 
 def save_parts(folder, run, ranks, world_size=4):
@@ -57,6 +57,7 @@ def test_missing_ranks_are_named_once(tmp_path):
         assert trace.info.ranks == [0, 3]
         assert trace.info.notes == ["Missing ranks: 1, 2, 4-7. The trace holds 2 of 8."]
     assert spell_ranks([0, 2, 3, 4, 9]) == "0, 2-4, 9"
+    assert spell_ranks(range(1, 128, 8)) == "1, 9 … 121"
 
 
 def test_an_unfinished_save_neither_mixes_with_the_last_whole_one_nor_replaces_it(tmp_path):

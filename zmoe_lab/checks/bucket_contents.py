@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from zmoe_lab.checks.finding import Finding, name_ranks, name_some, need, need_peers, ranks_of
+from zmoe_lab.checks.finding import Finding, name_some, need, need_peers, ranks_of
 from zmoe_lab.checks.sequences import first_disagreement, number_calls
 from zmoe_lab.tables.evidence import Evidence
+from zmoe_lab.tables.words import name_ranks
 
 _KEYS = ["step", "micro", "group_ranks"]
 

@@ -4,18 +4,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from zmoe_lab.checks.finding import (
-    Finding,
-    NotCheckedError,
-    first_step,
-    name_ranks,
-    need,
-    need_peers,
-    ranks_of,
-)
+from zmoe_lab.checks.finding import Finding, NotCheckedError, first_step, need, need_peers, ranks_of
 from zmoe_lab.checks.sequences import detailed_steps, first_disagreement, number_calls
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence, rank_list
+from zmoe_lab.tables.words import name_ranks
 
 _KEYS = ["step", "group", "group_ranks"]
 _ADVICE = (

@@ -7,7 +7,7 @@ from typing import Literal
 import pandas as pd
 
 from zmoe_lab.tables.data import TraceData
-from zmoe_lab.tables.joining import spell_ranks
+from zmoe_lab.tables.words import count, name_ranks
 
 Severity = Literal["error", "warning", "note"]
 
@@ -54,21 +54,12 @@ def first_step(rows: pd.DataFrame) -> tuple[int, pd.DataFrame]:
     return step, rows[rows["step"] == step]
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    ordered = sorted(set(map(int, ranks)))
-    return f"rank{'s' * (len(ordered) > 1)} {spell_ranks(ordered)}"
-
-
 def name_some(names: Iterable[str]) -> str:
     """For example "a.weight, a.bias and 7 more"."""
     unique = list(dict.fromkeys(names))
     if len(unique) > 3:
         return f"{unique[0]}, {unique[1]} and {len(unique) - 2} more"
     return " and ".join(filter(None, [", ".join(unique[:-1]), *unique[-1:]]))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def again(rows: pd.DataFrame) -> str:

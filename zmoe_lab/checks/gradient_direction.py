@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from zmoe_lab.checks.finding import Finding, again, count, first_step, name_ranks, name_some, ranks_of
+from zmoe_lab.checks.finding import Finding, again, first_step, name_some, ranks_of
 from zmoe_lab.checks.gradient_fit import fit_sources, holders_of, spell_weights, wrong_gradients
 from zmoe_lab.tables.evidence import Evidence
+from zmoe_lab.tables.words import count, name_ranks
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:

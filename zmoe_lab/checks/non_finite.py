@@ -4,16 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from zmoe_lab.checks.finding import (
-    Finding,
-    NotCheckedError,
-    first_step,
-    name_ranks,
-    name_some,
-    need,
-    ranks_of,
-)
+from zmoe_lab.checks.finding import Finding, NotCheckedError, first_step, name_some, need, ranks_of
 from zmoe_lab.tables.evidence import Evidence
+from zmoe_lab.tables.words import name_ranks
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:

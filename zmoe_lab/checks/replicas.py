@@ -7,7 +7,6 @@ from zmoe_lab.checks.finding import (
     NotCheckedError,
     again,
     first_step,
-    name_ranks,
     name_some,
     need,
     need_peers,
@@ -15,6 +14,7 @@ from zmoe_lab.checks.finding import (
 )
 from zmoe_lab.checks.working_copy import differ
 from zmoe_lab.tables.evidence import Evidence
+from zmoe_lab.tables.words import name_ranks
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any, Literal
 
-from zmoe_lab.checks.finding import Finding, count, name_ranks
+from zmoe_lab.checks.finding import Finding
 from zmoe_lab.markup import prose_html
+from zmoe_lab.tables.words import count, name_ranks
 
 # Mid-tones, to be legible on a light and on a dark page. The word beside each says the same.
 _COLOURS = {

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from zmoe_lab.checks.finding import Finding, again, count, first_step, name_ranks, need, ranks_of
+from zmoe_lab.checks.finding import Finding, again, first_step, need, ranks_of
 from zmoe_lab.tables.evidence import Evidence
+from zmoe_lab.tables.words import count, name_ranks
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:

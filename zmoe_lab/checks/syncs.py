@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from zmoe_lab.checks.finding import Finding, NotCheckedError, Severity, count, need, ranks_of
+from zmoe_lab.checks.finding import Finding, NotCheckedError, Severity, need, ranks_of
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence
+from zmoe_lab.tables.words import count
 
 _MOST_SITES = 5
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from zmoe_lab.checks.finding import Finding, name_ranks, need, ranks_of
+from zmoe_lab.checks.finding import Finding, need, ranks_of
 from zmoe_lab.tables.evidence import Evidence
+from zmoe_lab.tables.words import name_ranks
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:

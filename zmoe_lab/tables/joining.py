@@ -1,13 +1,13 @@
 """Put the traces of single ranks side by side, and say which ranks are missing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 
 import pandas as pd
 
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.schema import SCHEMA
+from zmoe_lab.tables.words import spell_ranks
 
 _MISSING = "Missing ranks: "
 
@@ -38,12 +38,3 @@ def join(parts: Sequence[TraceData]) -> TraceData:
     }
     info = replace(parts[0].info, ranks=ranks, notes=list(dict.fromkeys(notes)), lacks=lacks)
     return TraceData(info, tables)
-
-
-def spell_ranks(ranks: Iterable[int]) -> str:
-    """Sorted ranks in short: "1, 2, 5-127"."""
-    words = []
-    for _, pairs in groupby(enumerate(ranks), key=lambda pair: pair[1] - pair[0]):
-        run = [str(rank) for _, rank in pairs]
-        words += run if len(run) < 3 else [f"{run[0]}-{run[-1]}"]
-    return ", ".join(words)

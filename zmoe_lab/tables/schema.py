@@ -5,6 +5,8 @@ since the rank's trace began. A set of ranks is text such as "0,2". What a sourc
 NaN, -1 or "".
 """
 
+from collections.abc import Iterable
+
 INT, FLOAT, TEXT, BOOL = "int64", "float64", "str", "bool"
 
 _WHEN = {"rank": INT, "step": INT}
@@ -108,3 +110,8 @@ SCHEMA: dict[str, dict[str, str]] = {
     # A row per deliberate change to a parameter's "gradient" or "weights".
     "edits": {**_WHEN, "phase": TEXT, "parameter": TEXT, "what": TEXT},
 }  # fmt: skip
+
+
+def rank_text(ranks: Iterable[int]) -> str:
+    """A set of ranks as a table's cell."""
+    return ",".join(map(str, ranks))

@@ -18,8 +18,9 @@ from pathlib import Path
 from zmoe_lab import atomic
 from zmoe_lab.tables import archive, limits
 from zmoe_lab.tables.data import RunInfo, TraceData
-from zmoe_lab.tables.joining import join, spell_ranks
+from zmoe_lab.tables.joining import join
 from zmoe_lab.tables.limits import TraceError
+from zmoe_lab.tables.words import spell_ranks
 
 __all__ = ["holds_trace", "join", "load", "save"]
 

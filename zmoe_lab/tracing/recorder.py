@@ -14,6 +14,7 @@ from torch import Tensor
 
 from zmoe_lab.events import Event, PhaseEnded, PhaseStarted
 from zmoe_lab.tables.data import RunInfo
+from zmoe_lab.tables.schema import rank_text
 from zmoe_lab.tracing import outbox
 from zmoe_lab.tracing.autograd_probe import AutogradProbe
 from zmoe_lab.tracing.builder import RankLog
@@ -22,7 +23,7 @@ from zmoe_lab.tracing.gpu_times import PROFILED_STEPS, GpuTimes
 from zmoe_lab.tracing.optimizer_probe import OptimizerProbe
 from zmoe_lab.tracing.sampling import Piece, Watchlist
 from zmoe_lab.tracing.source import Source, dtype_name
-from zmoe_lab.tracing.timeline import Timeline, rank_text
+from zmoe_lab.tracing.timeline import Timeline
 
 
 @dataclass

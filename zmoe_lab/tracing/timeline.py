@@ -1,7 +1,7 @@
 """Turn the engine's and the device's events into rows."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from zmoe_lab import events
 from zmoe_lab.device import Accelerator
+from zmoe_lab.tables.schema import rank_text
 from zmoe_lab.tracing.chunk import Row, Rows
 from zmoe_lab.tracing.sampling import readable
 
@@ -16,10 +17,6 @@ MemoryReader = Callable[[], dict[str, dict[str, int]]]  # place -> kind -> bytes
 
 _KINDS = ("parameters", "gradients", "optimizer", "buffers")
 _ENGINE_SITE = re.compile(r"[/\\](deepspeed|zmoe_lab[/\\](engine|zero|moe|optim|comm|prune))[/\\]")
-
-
-def rank_text(ranks: Iterable[int]) -> str:
-    return ",".join(map(str, ranks))
 
 
 class Timeline:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from zmoe_lab.tables.schema import rank_text
 from zmoe_lab.tracing.profiler.spans import Span, clean_text, whole_number
 
 # Found in a name without its case and underscores. Longer names come before those that they contain.
@@ -27,7 +28,7 @@ def listed_groups(distributed_info: dict[str, Any]) -> dict[str, str]:
     """The ranks of each process group, by its name."""
     configs = distributed_info.get("pg_config")
     return {
-        clean_text(config.get("pg_name")): _rank_list(config.get("ranks"))
+        clean_text(config.get("pg_name")): _ranks_cell(config.get("ranks"))
         for config in (configs if isinstance(configs, list) else [])
         if isinstance(config, dict)
     }
@@ -85,17 +86,17 @@ def _first_numel(span: Span | None) -> int:
 def _recorded_ranks(record: dict[str, Any]) -> str:
     listed = clean_text(record.get("Process Group Ranks"))
     if re.fullmatch(r"\[[0-9, ]+\]", listed):  # a long list is cut short with "..."
-        return _rank_list(re.findall("[0-9]+", listed))
+        return _ranks_cell(re.findall("[0-9]+", listed))
     start, stride, size = (
         whole_number(record.get(key)) for key in ("Global rank start", "Global rank stride", "Group size")
     )
     if start >= 0 and stride > 0 and size <= _LARGEST_LISTED_GROUP:
-        return _rank_list([start + stride * index for index in range(size)])
+        return _ranks_cell([start + stride * index for index in range(size)])
     return ""
 
 
-def _rank_list(ranks: object) -> str:
+def _ranks_cell(ranks: object) -> str:
     if not isinstance(ranks, list) or len(ranks) > _LARGEST_LISTED_GROUP:
         return ""
     numbers = [whole_number(rank) for rank in ranks]
-    return "" if -1 in numbers else ",".join(map(str, numbers))
+    return "" if -1 in numbers else rank_text(numbers)
