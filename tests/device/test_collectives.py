@@ -170,6 +170,26 @@ def ddp_trains():
     assert model.weight.grad.tolist() == reference.weight.grad.tolist()
 
 
+def sync_batch_norm_is_batch_norm_over_all_ranks():
+    torch.manual_seed(0)
+    x, pull = torch.randn(2, 5, 3, 4).cumsum(dim=1)
+    mine = [slice(2), slice(2, 5)][dist.get_rank()]
+    plain = torch.nn.BatchNorm1d(3)
+    plain.weight.data.normal_(), plain.bias.data.normal_()
+    synced = torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain)).to("lab")
+
+    def outcome(layer, x, pull):
+        y = layer(x.requires_grad_())
+        return y, *torch.autograd.grad(y, [x, layer.weight, layer.bias], pull), *layer.buffers()
+
+    y, grad, *rest = outcome(synced, x[mine].to("lab"), pull[mine].to("lab"))
+    for part in rest[:2]:
+        dist.all_reduce(part)
+    whole = outcome(plain, x, pull)
+    expected = [whole[0][mine], whole[1][mine], *whole[2:]]
+    torch.testing.assert_close([tensor.cpu() for tensor in (y, grad, *rest)], expected)
+
+
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -182,6 +202,7 @@ def ddp_trains():
         a_later_wait_covers_earlier_collectives,
         a_buffer_stays_allocated_until_the_wait,
         ddp_trains,
+        sync_batch_norm_is_batch_norm_over_all_ranks,
     ],
 )
 def test_on_two_ranks(ranks, scenario):

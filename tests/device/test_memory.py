@@ -38,6 +38,21 @@ def test_the_peak_is_since_the_last_look(lab):
     assert (lab.take_peak_bytes(), lab.take_peak_bytes()) == (before + 800, before)
 
 
+def test_a_tracer_leaves_the_users_peak_alone(lab):
+    torch.accelerator.reset_peak_memory_stats()
+    torch.ones(100, device="lab")
+    lab.take_peak_bytes()
+    assert torch.lab.max_memory_allocated() == torch.accelerator.memory_reserved() + 400
+
+
+def test_memory_first_used_in_inference_mode_stays_writable(lab):
+    x = torch.zeros(2, device="lab").view(torch.int32)
+    with torch.inference_mode():
+        x.sum()
+    lab.copy_async(x, torch.ones(2, dtype=torch.int32)).wait()
+    assert x.tolist() == [1, 1]
+
+
 def test_freeing_a_storage_frees_what_autograd_saved(used):
     weight, x = nn.Parameter(torch.ones(100, device="lab")), torch.ones(1, device="lab", requires_grad=True)
     loss = (weight * x).sum()

@@ -54,6 +54,7 @@ CASES = {
     "indexing": lambda x: x.index_copy(0, rows(x), x[:3]).index_add(0, rows(x), x.index_select(0, rows(x))),
     "scatter": lambda x: x.scatter_add(1, x.argsort(1), x.gather(1, x.argsort(1)).cumsum(0)),
     "sorting": lambda x: x.topk(2).values + x.sort().values[:, :2],
+    "a zero gradient with no memory": lambda x: x.sin().sgn() * x,
     "masks": lambda x: x[x > 0],
     "complex": lambda x: torch.fft.fft(x).conj().imag,
     "convolution": lambda x: functional.conv1d(x[None], x.view(2, 4, 3), x[0, :2]),

@@ -179,10 +179,14 @@ def test_looking_at_the_current_device_selects_nothing(lab, monkeypatch):
     assert device.select(None) is lab
 
 
-def test_auto_is_cuda_only_with_a_gpu_for_every_rank(monkeypatch):
+def test_auto_is_cuda_only_with_a_working_gpu_for_every_rank(monkeypatch):
     monkeypatch.setattr(device, "_made", {})
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    assert [device.resolve("auto", ranks) for ranks in (1, 2, 3)] == ["cuda", "cuda", "lab"]
+    for driver, nccl in [(False, True), (True, False), (True, True)]:
+        monkeypatch.setattr("torch.cuda.is_available", lambda works=driver: works)
+        monkeypatch.setattr("torch.distributed.is_nccl_available", lambda works=nccl: works)
+        gpu = "cuda" if driver and nccl else "lab"
+        assert [device.resolve("auto", ranks) for ranks in (1, 2, 3)] == [gpu, gpu, "lab"]
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:first", 0])

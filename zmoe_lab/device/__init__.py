@@ -4,11 +4,9 @@ import os
 from importlib import import_module
 from typing import Any
 
-import torch
-
 from zmoe_lab.device.base import Accelerator, Marker
 from zmoe_lab.device.collectives import Collective, watch
-from zmoe_lab.device.cuda import CudaAccelerator
+from zmoe_lab.device.cuda import CudaAccelerator, can_serve
 from zmoe_lab.device.pickling import reduce_on_host
 from zmoe_lab.device.profiles import PROFILES, Lab, Profile
 
@@ -37,7 +35,7 @@ def resolve(device: object, local_ranks: int | None = None) -> str:
         return "lab"
     if device is None or device == "auto":
         local_ranks = local_ranks or int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return "cuda" if "lab" not in _made and torch.cuda.device_count() >= local_ranks else "lab"
+        return "cuda" if "lab" not in _made and can_serve(local_ranks) else "lab"
     kind, colon, index = str(device).partition(":")
     if kind not in ("cpu", "lab", "cuda") or (colon and not index.isdigit()):
         raise ValueError(f'unknown device {device!r}; choose "auto", "lab", "cpu", "cuda" or a Lab(...)')

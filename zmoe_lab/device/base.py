@@ -35,7 +35,7 @@ class Accelerator:
 
     def host_empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Host memory that `copy_async` can use without making the host wait."""
-        return torch.empty(numel, dtype=dtype)
+        return torch.empty(numel, dtype=dtype, device="cpu")
 
     def copy_async(self, target: Tensor, source: Tensor) -> Marker:
         """Copy between host and device on the copy stream, after the device work enqueued so far.

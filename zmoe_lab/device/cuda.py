@@ -3,9 +3,15 @@
 import os
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from zmoe_lab.device.base import Accelerator, Marker
+
+
+def can_serve(ranks: int) -> bool:
+    """A GPU is counted even if its driver is too old for torch, and torch for Windows has no NCCL."""
+    return torch.cuda.device_count() >= ranks and dist.is_nccl_available() and torch.cuda.is_available()
 
 
 class CudaMarker(Marker):
@@ -27,16 +33,18 @@ class CudaAccelerator(Accelerator):
     def __init__(self) -> None:
         super().__init__()
         if not torch.cuda.is_available():
-            raise RuntimeError('device="cuda" needs a GPU and a CUDA build of torch; use "lab" or "auto"')
+            raise RuntimeError(
+                'device="cuda" needs a GPU, a recent driver and a CUDA build of torch; use "lab" or "auto"'
+            )
 
     def use(self, index: int | None) -> None:
         """Move to GPU `index`. None means this rank's own."""
         if index is None:
-            index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+            index = int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
         if index >= torch.cuda.device_count():
             raise RuntimeError(
-                f"this rank needs cuda:{index}, but the machine has {torch.cuda.device_count()} GPU(s); "
-                'start fewer ranks or use device="lab"'
+                f"this rank needs cuda:{index}, but sees {torch.cuda.device_count()} GPU(s); "
+                'start fewer ranks, or use device="lab", or "cuda:0" if each rank sees only its own GPU'
             )
         torch.cuda.set_device(index)
         if self.device != torch.device("cuda", index):

@@ -72,7 +72,7 @@ class LabAccelerator(Accelerator):
         return account.live
 
     def take_peak_bytes(self) -> int:
-        peak, account.peak = account.peak, account.live
+        peak, account.recent_peak = account.recent_peak, account.live
         return peak
 
     @contextmanager

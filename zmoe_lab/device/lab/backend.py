@@ -43,12 +43,14 @@ def _host_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
     return _twins[group]
 
 
-def _to_host(value: Any) -> Any:
+def _to_host(value: Any, flat: bool = False) -> Any:
     if isinstance(value, list | tuple):
-        return [_to_host(item) for item in value]
+        return [_to_host(item, flat) for item in value]
     if isinstance(value, dist.BarrierOptions):
         value.device, value.device_ids = HOST, []
-    return host_alias(value) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    return host_alias(value).view(-1) if flat else host_alias(value)
 
 
 def _check_operands(call: Collective, tensors: list[Tensor]) -> None:
@@ -117,8 +119,9 @@ def run_on_device(call: Collective) -> Any:
         flights.check_device(call.op, flight.reads, flight.writes, lane)
     _follow_earlier(flight)
 
-    kwargs = {name: _to_host(value) for name, value in call.kwargs.items()}
-    work = call.method(_host_twin(call.group), *_to_host(call.args), **kwargs)
+    flat = call.op in ("all_gather", "reduce_scatter")  # NCCL counts elements, where gloo compares shapes
+    kwargs = {name: _to_host(value, flat) for name, value in call.kwargs.items()}
+    work = call.method(_host_twin(call.group), *_to_host(call.args, flat), **kwargs)
     if work is None:
         return None
     once = _Once(work, reads + writes)

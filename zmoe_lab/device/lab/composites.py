@@ -111,6 +111,8 @@ KERNELS = {
     "convolution_backward_overrideable": convolution_backward,
     "histc": histogram,
     "scalar_tensor": scalar_tensor,
+    # The host's has no memory behind it, only a mark that adopting would lose.
+    "_efficientzerotensor": lambda *args, **kwargs: aten.zeros.default(*args, **kwargs),
     "set_": set_empty,
     # Saying no keeps TransformerEncoder off its shortcut through nested tensors.
     "_nested_tensor_from_mask_left_aligned": lambda tokens, mask: False,

@@ -26,7 +26,8 @@ class Account:
 
     def __init__(self) -> None:
         self.capacity: float | None = None
-        self.peak = 0
+        self.peak = 0  # the user's to reset
+        self.recent_peak = 0  # a tracer's
         self._live = 0
         self._charges: dict[weakref.ref[UntypedStorage], int] = {}
         self._freed: list[weakref.ref[UntypedStorage]] = []
@@ -55,6 +56,8 @@ class Account:
         self._live = live
         if live > self.peak:
             self.peak = live
+        if live > self.recent_peak:
+            self.recent_peak = live
 
 
 account = Account()
@@ -103,7 +106,9 @@ def host_alias(tensor: Tensor) -> Tensor:
     block = block_of(tensor.untyped_storage())
     base = block.bases.get(tensor.dtype)
     if base is None:
-        base = block.bases[tensor.dtype] = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(block.host)
+        with torch.inference_mode(False):  # it is kept, and must stay writable after that mode ends
+            base = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(block.host)
+        block.bases[tensor.dtype] = base
     try:
         alias = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     except RuntimeError:

@@ -43,6 +43,8 @@ class LabModule:
     def max_memory_allocated(self, device: object = None) -> int:
         return account.peak
 
+    memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated  # nothing is cached
+
     def reset_peak_memory_stats(self, device: object = None) -> None:
         account.peak = account.live
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from zmoe_lab.device.lab import (
     autocast,
     backend,
+    batch_norm,
     composites,
     copies,
     from_cpp,
@@ -27,7 +28,12 @@ VIEWS = {
     *("set_.source_Tensor", "set_.source_Storage", "set_.source_Storage_storage_offset"),
 }
 # torch would build these from several operators. A GPU runs them as one kernel, and it is quicker here too.
-FUSED = ("_foreach_", "clone", "embedding")
+FUSED = ("clone", "embedding")
+# What `torch.accelerator` would ask an allocator in C++ for.
+SHARED_WITH_ACCELERATOR = (
+    *("synchronize", "empty_cache", "reset_peak_memory_stats"),
+    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
+)
 
 _alive: list[object] = []  # torch does not own what it is given, and would undo a dropped registration
 
@@ -100,7 +106,7 @@ def _register_kernels() -> None:
         name: partial(operators.run_view if name in VIEWS else operators.run, name)
         for name in host_operators()
     }
-    kernels |= composites.KERNELS | composites.DIFFERENTIABLE
+    kernels |= composites.KERNELS | batch_norm.KERNELS | composites.DIFFERENTIABLE
     kernels |= {"_copy_from": copies.copy_from, "_to_copy": copies.to_copy}
     for key, table in {
         "PrivateUse1": kernels,
@@ -126,13 +132,7 @@ def _patch_python() -> None:
     for name, method in standins.STORAGE_METHODS.items():
         setattr(torch.UntypedStorage, name, method)
     torch.Generator = standins.Generator  # type: ignore[misc]
-    for name in (
-        "synchronize",
-        "memory_allocated",
-        "max_memory_allocated",
-        "reset_peak_memory_stats",
-        "empty_cache",
-    ):
+    for name in SHARED_WITH_ACCELERATOR:
         setattr(torch.accelerator, name, getattr(LabModule(), name))
 
 

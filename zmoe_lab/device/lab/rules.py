@@ -66,7 +66,7 @@ HOST_ARGUMENTS = {
     "_foreach_addcmul_": "scalars",
 }
 
-NO_KERNEL = {"empty", "empty_strided", "resize_", "_local_scalar_dense", "is_set_to", "_efficientzerotensor"}
+NO_KERNEL = {"empty", "empty_strided", "resize_", "_local_scalar_dense", "is_set_to"}
 
 # These touch only some rows of their first argument, so its size says nothing about their cost.
 PARTIAL = {
