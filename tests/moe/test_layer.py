@@ -155,3 +155,44 @@ def expert_keys():
 def test_keys_carry_global_expert_indices(ranks):
     low, high = ["experts.0.weight", "experts.1.weight"], ["experts.2.weight", "experts.3.weight"]
     assert list(ranks(4).run(expert_keys)) == [low, high, low, high]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"k": 2.0}, "k is 2.0"),
+        ({"ep_size": 1.0}, "ep_size is 1.0"),
+        ({"min_capacity": 2.5}, "min_capacity is 2.5"),
+        ({"eval_capacity_factor": float("inf")}, "eval_capacity_factor is inf.*drop_tokens=False"),
+        ({"expert": nn.ModuleList([nn.Tanh()])}, "one nn.Module"),
+        ({"expert": nn.Linear(WIDTH, 2 * WIDTH)}, "shaped like its input"),
+        ({}, "5 tokens, but used_token has 1"),
+    ],
+)
+def test_bad_input_is_named(options, words):
+    used = torch.ones(5 if options else 1)
+    with pytest.raises((TypeError, ValueError), match=words):
+        zl.MoE(WIDTH, **{"expert": nn.Tanh(), "num_experts": 2, **options})(tokens(5), used)
+
+
+def nested(outer, inner):
+    def build(outer, inner):
+        options = {"drop_tokens": False, "use_rts": False}
+        return zl.MoE(WIDTH, zl.MoE(WIDTH, nn.Linear(WIDTH, WIDTH), 2, inner, **options), 2, outer, **options)
+
+    whole, spread = build(1, 1), build(outer, inner)
+    whole.load_state_dict(reference.distinct_weights(whole))
+    spread.load_state_dict(whole.state_dict())
+    config = {"optimizer": {"type": "SGD", "params": {"lr": 1}}, "gradient_clipping": 0}
+    engine = zl.initialize(model=spread, config=config | {"zero_optimization": {"stage": 2}})[0]
+    engine.backward(engine(tokens(12, engine.global_rank).to(engine.device))[0].sum())
+    engine.step()
+    (whole(torch.cat([tokens(12, 0), tokens(12, 1)]))[0].sum() / 2).backward()
+    torch.testing.assert_close(engine.full_state_dict(), {n: p - p.grad for n, p in whole.named_parameters()})
+    with pytest.raises(ValueError, match="ep_size=1 for one of them"):
+        build(2, 2)
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(2, 1), (1, 2)])
+def test_a_layer_may_be_the_expert_of_another(ranks, outer, inner):
+    ranks(2).run(nested, outer, inner)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from zmoe_lab import device
-from zmoe_lab.comm import Group, control, world
+from zmoe_lab.comm import Group, control
 from zmoe_lab.events import Hooks, Routed
-from zmoe_lab.moe import dispatch, gate
+from zmoe_lab.moe import dispatch, gate, settings
 from zmoe_lab.moe.experts import Experts
 
 
@@ -39,14 +39,17 @@ class MoE(nn.Module):
         top2_2nd_expert_sampling: bool = True,
     ) -> None:
         super().__init__()
-        self.hidden_size, self.num_experts, self.ep_size, self.k = hidden_size, num_experts, ep_size, k
+        settings.check_sizes(hidden_size, expert, num_experts, ep_size, k)
+        settings.check_routing(capacity_factor, eval_capacity_factor, min_capacity, noisy_gate_policy)
+        self.hidden_size, self.num_experts, self.ep_size, self.k = map(
+            int, (hidden_size, num_experts, ep_size, k)
+        )
         self.capacity_factor, self.eval_capacity_factor = capacity_factor, eval_capacity_factor
-        self.min_capacity, self.drop_tokens, self.use_rts = min_capacity, drop_tokens, use_rts
+        self.min_capacity, self.drop_tokens, self.use_rts = int(min_capacity), drop_tokens, use_rts
         self.noisy_gate_policy, self.top2_2nd_expert_sampling = noisy_gate_policy, top2_2nd_expert_sampling
         self.use_residual = use_residual
-        self._check_settings()
 
-        self.experts = Experts(expert, num_experts, ep_size)
+        self.experts = Experts(expert, self.num_experts, self.ep_size)
         self.gate = gate.Router(hidden_size, num_experts)
         if use_residual:
             self.mlp = expert
@@ -60,14 +63,7 @@ class MoE(nn.Module):
     def forward(
         self, hidden_states: Tensor, used_token: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        if hidden_states.shape[-1] != self.hidden_size:
-            raise ValueError(
-                f"{self._name} has hidden_size {self.hidden_size}, but got {hidden_states.shape}."
-            )
-        tokens_TH = hidden_states.reshape(-1, self.hidden_size)
-        used_T = tokens_TH.new_ones(len(tokens_TH), dtype=torch.bool)
-        if used_token is not None:
-            used_T = used_token.flatten().bool()
+        tokens_TH, used_T = self._flatten(hidden_states, used_token)
         used_TK = used_T[:, None].expand(-1, self.k)
         capacity = self._capacity(len(tokens_TH))
 
@@ -75,20 +71,45 @@ class MoE(nn.Module):
         logits_TE = self.gate(gate.jitter(tokens_TH) if jittered else tokens_TH)
         experts_TK, weights_TK, kept_TK = self._choose(logits_TE, capacity, used_T)
 
-        partners = self.experts.layout.partners()
+        partners = self.experts.partners()
         slots_TK, kept_TK, sizes = self._assign_slots(experts_TK, kept_TK & used_TK, capacity, partners)
         slots_SH = dispatch.fill_slots(tokens_TH, slots_TK, sum(sizes[partners.index]))
-        experts = [partial(_call, expert) for expert in self.experts]
+        experts = [partial(self._call, expert) for expert in self.experts]
         results_SH = dispatch.visit_experts(slots_SH, sizes, experts, partners, self._name)
         output = dispatch.combine(results_SH, slots_TK, weights_TK).view(hidden_states.shape)
 
         if self.use_residual:
             mix = self.coefficient(hidden_states).softmax(dim=-1)
-            output = output * mix[..., :1] + _call(self.mlp, hidden_states) * mix[..., 1:]
+            output = output * mix[..., :1] + self._call(self.mlp, hidden_states) * mix[..., 1:]
 
         exp_counts = gate.count_choices(experts_TK, used_TK, self.num_experts)
         self._report(tokens_TH, capacity, exp_counts, experts_TK, kept_TK, partners)
         return output, gate.balance_loss(logits_TE, experts_TK, used_TK), exp_counts
+
+    def _flatten(self, hidden_states: Tensor, used_token: Tensor | None) -> tuple[Tensor, Tensor]:
+        if hidden_states.shape[-1:] != (self.hidden_size,):
+            raise ValueError(
+                f"{self._name} has hidden_size {self.hidden_size}, but got {hidden_states.shape}."
+            )
+        tokens_TH = hidden_states.reshape(-1, self.hidden_size)
+        if used_token is None:
+            return tokens_TH, tokens_TH.new_ones(len(tokens_TH), dtype=torch.bool)
+        if used_token.numel() != len(tokens_TH):
+            raise ValueError(
+                f"{self._name} got {len(tokens_TH)} tokens, but used_token has {used_token.numel()} flags."
+            )
+        return tokens_TH, used_token.flatten().bool()
+
+    def _call(self, expert: nn.Module, tokens: Tensor) -> Tensor:
+        result = expert(tokens)
+        if isinstance(result, tuple):  # Megatron's layers also return their bias
+            result = result[0]
+        if not isinstance(result, Tensor) or result.shape != tokens.shape:
+            raise ValueError(
+                f"An expert of {self._name} must return a tensor shaped like its input, {tokens.shape}, "
+                f"but it returned a {getattr(result, 'shape', type(result).__name__)}."
+            )
+        return result
 
     def _capacity(self, tokens: int) -> int | None:
         if not self.drop_tokens:
@@ -163,33 +184,8 @@ class MoE(nn.Module):
             )
         )
 
-    def _check_settings(self) -> None:
-        ranks, experts = world.size(), self.num_experts
-        if not isinstance(experts, int) or experts < 1:
-            raise ValueError(f"num_experts is {experts!r}; use a whole number from 1 up, such as {ranks}.")
-        possible = [ep for ep in range(1, ranks + 1) if ranks % ep == 0 and experts % ep == 0]
-        if self.ep_size not in possible:
-            raise ValueError(
-                f"ep_size is {self.ep_size!r}, but it must divide both the number of ranks ({ranks}) and "
-                f"num_experts ({experts}). Use " + " or ".join(f"ep_size={ep}" for ep in possible) + "."
-            )
-        if self.k not in range(1, experts + 1):
-            raise ValueError(f"k is {self.k!r}, but there are {experts} experts; use k=1 up to k={experts}.")
-        for setting in ("capacity_factor", "eval_capacity_factor"):
-            if not getattr(self, setting) > 0:
-                raise ValueError(f"{setting} is {getattr(self, setting)}; use a positive one, such as 1.0.")
-        if self.noisy_gate_policy not in (None, "None", "Jitter", "RSample"):
-            raise ValueError(
-                f"noisy_gate_policy is {self.noisy_gate_policy!r}; use None, 'Jitter' or 'RSample'."
-            )
-
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_hooks": Hooks()}  # a copy of the model is not being traced
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, ep_size={self.ep_size}, k={self.k}"
-
-
-def _call(expert: nn.Module, tokens: Tensor) -> Tensor:
-    result = expert(tokens)
-    return result[0] if isinstance(result, tuple) else result  # Megatron's layers also return their bias

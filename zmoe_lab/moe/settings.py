@@ -1,0 +1,47 @@
+"""Refuse an impossible layer when it is built, naming a value that would work."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from torch import nn
+
+from zmoe_lab.comm import world
+
+
+def check_sizes(hidden_size: Any, expert: Any, num_experts: Any, ep_size: Any, k: Any) -> None:
+    ranks = world.size()
+    _check_whole("hidden_size", hidden_size, 1, example=64)
+    _check_whole("num_experts", num_experts, 1, example=ranks)
+    if not isinstance(expert, nn.Module) or isinstance(expert, nn.ModuleList):
+        raise TypeError(
+            f"expert is a {type(expert).__name__}, but it must be one nn.Module, which the layer copies "
+            f"num_experts times, such as nn.Linear({hidden_size}, {hidden_size})."
+        )
+    possible = [ep for ep in range(1, ranks + 1) if ranks % ep == 0 and num_experts % ep == 0]
+    if not isinstance(ep_size, Integral) or ep_size not in possible:
+        raise ValueError(
+            f"ep_size is {ep_size!r}, but it must divide both the number of ranks ({ranks}) and "
+            f"num_experts ({num_experts}). Use " + " or ".join(f"ep_size={ep}" for ep in possible) + "."
+        )
+    if not isinstance(k, Integral) or not 1 <= int(k) <= num_experts:
+        raise ValueError(f"k is {k!r}, but there are {num_experts} experts; use k=1 up to k={num_experts}.")
+
+
+def check_routing(capacity_factor: Any, eval_capacity_factor: Any, min_capacity: Any, policy: Any) -> None:
+    for name, factor in (
+        ("capacity_factor", capacity_factor),
+        ("eval_capacity_factor", eval_capacity_factor),
+    ):
+        if not isinstance(factor, Real) or not 0 < float(factor) < math.inf:
+            raise ValueError(
+                f"{name} is {factor!r}; use a finite, positive one such as 1.0, or drop_tokens=False."
+            )
+    _check_whole("min_capacity", min_capacity, 0, example=4)
+    if policy not in (None, "None", "Jitter", "RSample"):
+        raise ValueError(f"noisy_gate_policy is {policy!r}; use None, 'Jitter' or 'RSample'.")
+
+
+def _check_whole(name: str, value: Any, least: int, example: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} is {value!r}; use a whole number from {least} up, such as {example}.")
