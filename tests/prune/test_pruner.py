@@ -1,5 +1,7 @@
 """Pruning during training: schedules, checkpoints, memory, errors and the picture."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -119,9 +121,15 @@ def misuse():
         ({"exclude": "lineer"}, "match no layer"),
         ({"exclude": "*"}, "nothing to prune"),
         ({"schedule": [0]}, "from 1 up"),
+        ({"schedule": 5}, "from 1 up"),
+        ({"schedule": range(100, 10)}, "from 1 up"),
     ]:
         with pytest.raises(ValueError, match=words):
             zl.Pruner(engine, **options).prune()
+    with pytest.raises(TypeError, match="exclude takes names"):
+        zl.Pruner(engine, exclude=[engine.module.conv])
+    with pytest.raises(zl.RankMismatchError, match="snip"):
+        zl.Pruner(engine, criterion=["magnitude", "snip"][dist.get_rank()])
     with pytest.raises(RuntimeError, match="SNIP needs a gradient"):
         zl.Pruner(engine, criterion="snip").prune()
     common.assert_equal(common.read(engine), before)
@@ -131,10 +139,46 @@ def test_bad_input_names_its_cause_and_changes_nothing(ranks):
     ranks(2).run(misuse)
 
 
+def roll_back(folder):
+    engine = models.start(stage=2)
+    pruner = zl.Pruner(engine, schedule=[1, 2])
+    engine.save_checkpoint(folder)
+    common.train(engine, 1)
+    first = pruner.report().rounds
+    engine.load_checkpoint(folder)
+    common.train(engine, 1)
+    assert sum(pruner.sparsity().values()) > 0
+    assert pruner.report().rounds == first
+
+
+def prune_in_torchs_modes(folder):
+    engine = models.start(stage=3)
+    with torch.device(engine.device), torch.inference_mode():
+        zl.Pruner(engine, 0.2).prune()
+    pruner = zl.Pruner(engine, 0.5, exclude=["conv", "moe.experts.1"] if dist.get_rank() else [])
+    pruner.prune()
+    assert list(pruner.sparsity()) == models.PRUNED[1:4]
+
+
+def prune_computed_weights(folder):
+    for norm in (nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm):
+        model = nn.Sequential(nn.Linear(4, 4), norm(nn.Linear(4, 4)))
+        engine = zl.initialize(model=model, config=harness.config(stage=3))[0]
+        with pytest.raises(ValueError, match="'1' computes its weight"):
+            zl.Pruner(engine)
+        assert list(zl.Pruner(engine, exclude="1").sparsity()) == ["0.weight"]
+
+
+@pytest.mark.parametrize("scenario", [roll_back, prune_in_torchs_modes, prune_computed_weights])
+def test_less_usual_uses(ranks, tmp_path, scenario):
+    ranks(2).run(scenario, tmp_path)
+
+
 def measure(layers, width, pattern):
     model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
     engine = zl.initialize(model=model, config=harness.config(stage=3))[0]
     accelerator, moved = engine.accelerator, []
+    gc.collect()  # an earlier engine that died during the measurement would hide some of the peak
     floor, _ = accelerator.allocated_bytes(), accelerator.take_peak_bytes()
     stop = engine.subscribe(lambda e: isinstance(e, events.CollectiveStarted) and moved.append(e))
     zl.Pruner(engine, pattern=pattern).prune()

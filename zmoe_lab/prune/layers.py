@@ -35,37 +35,56 @@ class Layer:
 
 def find_layers(model: ShardedModel, exclude: Sequence[str]) -> list[Layer]:
     """All ranks must call this together, since a name in `exclude` may be that of another rank's expert."""
+    exclude = _agree_on(exclude, model.module)
     layers: dict[Shard, Layer] = {}
-    names: dict[Shard, list[str]] = {}
     dense: set[int] = set()
+    computed = []
     for prefix, module in model.module.named_modules(remove_duplicate=False):
         # A router is tiny and decides everything; an embedding may be tied to the output layer.
         if isinstance(module, MoE):
             routers = [module.gate, *([module.coefficient] if module.use_residual else [])]
-            dense.update(id(router.weight) for router in routers)
-        elif isinstance(module, nn.Embedding):
-            dense.add(id(module.weight))
+            dense.update(id(param) for router in routers for param in router.parameters())
+        elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            dense.update(map(id, module.parameters()))
         # transformers' Conv1D is a linear layer stored the other way round.
         inputs_first = isinstance(module, _INPUTS_FIRST) or type(module).__name__ == "Conv1D"
-        if inputs_first or isinstance(module, _OUTPUTS_FIRST):
-            for name, param in module.named_parameters(prefix, recurse=False):
-                shard = model.shard_of[id(param)]
-                names.setdefault(shard, []).append(name)
-                if name.endswith("weight") and len(shard.shape) >= 2 and shard.numel:
-                    layers.setdefault(shard, Layer(shard, inputs_first))
+        if not (inputs_first or isinstance(module, _OUTPUTS_FIRST)):
+            continue
+        for name, param in module.named_parameters(prefix, recurse=False):
+            shard = model.shard_of[id(param)]
+            if _is_excluded(name, exclude):
+                dense.add(id(param))
+            elif name.endswith("weight") and len(shard.shape) >= 2 and shard.numel:
+                layers.setdefault(shard, Layer(shard, inputs_first))
+        if _computes_weight(module) and not _is_excluded(prefix, exclude):
+            computed.append(prefix)
 
-    everything = [name for name, _ in model.module.named_parameters(remove_duplicate=False)]
-    matched = control.on_any_rank([any(_matches(name, word) for name in everything) for word in exclude])
-    if unmatched := [word for word, found in zip(exclude, matched, strict=True) if not found]:
+    if computed := [name for names in control.share(computed) for name in names]:
         raise ValueError(
-            f"exclude names {unmatched}, which match no layer. A name looks like {everything[0]!r}."
+            f"The layer {computed[0]!r} computes its weight from other parameters, as under weight_norm, so "
+            "a mask would not hold. Add it to exclude, or remove its parametrization before initialize."
         )
-    return [
-        layer
-        for shard, layer in layers.items()
-        if id(shard.param) not in dense
-        and not any(_matches(n, word) for n in names[shard] for word in exclude)
-    ]
+    return [layer for shard, layer in layers.items() if id(shard.param) not in dense]
+
+
+def _agree_on(exclude: Sequence[str], model: nn.Module) -> list[str]:
+    """What any rank excludes. A list made from `named_modules` has only that rank's own experts."""
+    words = sorted({word for of_rank in control.share(exclude) for word in of_rank})
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    matched = control.on_any_rank([any(_matches(name, word) for name in names) for word in words])
+    if unmatched := [word for word, found in zip(words, matched, strict=True) if not found]:
+        raise ValueError(f"exclude names {unmatched}, which match no layer. A name looks like {names[0]!r}.")
+    return words
+
+
+def _computes_weight(module: nn.Module) -> bool:
+    """torch has two ways: a parametrization, or a hook that leaves its result in a plain attribute."""
+    names = [*getattr(module, "parametrizations", ()), *vars(module)]
+    return "weight" in names or "in_proj_weight" in names
+
+
+def _is_excluded(name: str, exclude: Sequence[str]) -> bool:
+    return any(_matches(name, word) for word in exclude)
 
 
 def _matches(name: str, word: str) -> bool:

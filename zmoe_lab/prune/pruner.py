@@ -2,9 +2,11 @@
 
 import math
 import re
+import reprlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -48,12 +50,13 @@ class Pruner:
             raise TypeError(f"Pruner takes the engine from zl.initialize, not a {type(engine).__name__}.")
         self._engine, self._pattern = engine, Pattern.parse(pattern)
         self._target, self._criterion, self._scope = self._checked(sparsity), criterion, scope
-        self._schedule = sorted(set(() if schedule is None else schedule))
+        self._schedule = [] if schedule is None else _steps(schedule)
         self._momentum = momentum
         self._check_settings()
+        exclude = _names(exclude)
 
-        control.meet("makes a Pruner")
-        self._layers = find_layers(engine.zero, [exclude] if isinstance(exclude, str) else list(exclude))
+        control.meet(f"makes a Pruner: {sparsity} {criterion} {pattern} {scope} {momentum} {self._schedule}")
+        self._layers = find_layers(engine.zero, exclude)
         self._fail_together(ValueError, map(self._misfit, self._layers))
         everyones = control.share({layer.name: layer.shard.shape for layer in self._layers})
         shapes = {name: tuple(shape) for of_rank in everyones for name, shape in of_rank.items()}
@@ -64,6 +67,7 @@ class Pruner:
         self._rounds: list[Round] = []
         self._histograms: dict[str, list[tuple[int, int]]] = {}
         self._reached = 0  # how many of the schedule's steps have been acted on
+        self._last_step = 0
         self._scored_this_step = False
         if engine.hooks in _newest and (earlier := _newest[engine.hooks]()) is not None:
             earlier._unsubscribe()
@@ -102,6 +106,9 @@ class Pruner:
                 self._scored_this_step = True
         elif isinstance(event, events.WeightsUpdated):
             step = self._engine.global_steps + 1
+            if step <= self._last_step:  # an earlier checkpoint was loaded, with the masks of its time
+                self._reached, self._rounds = 0, [one for one in self._rounds if one.step < step]
+            self._last_step = step
             due = bisect_right(self._schedule, step)  # a step that overflowed is made up for by the next
             try:
                 if due and due != self._reached:
@@ -125,6 +132,7 @@ class Pruner:
             return self._with_this_gradient(shard)
         return shard.saliency
 
+    @torch.inference_mode(False)  # the masks outlive the call, and later rounds write to them
     def _prune(self, sparsity: float, step: int) -> None:
         model, pattern = self._engine.zero, self._pattern
         control.meet(f"prunes to a sparsity of {sparsity}")
@@ -170,9 +178,7 @@ class Pruner:
     def _mask(self, layer: Layer, chosen: Tensor, going: Tensor | None) -> None:
         shard, pattern = layer.shard, self._pattern
         tiles = chosen[:, None].repeat(1, pattern.size) if going is None else chosen[:, None] & going
-        own = bands.from_bands(
-            shard, self._pattern.band(layer), pattern.from_tiles(layer, tiles).to(torch.uint8)
-        )
+        own = bands.from_bands(shard, pattern.band(layer), pattern.from_tiles(layer, tiles).to(torch.uint8))
         if shard.pruned is None:
             shard.pruned = own.new_zeros(shard.chunk, dtype=torch.bool)
         shard.pruned[: len(own)] |= own.bool()
@@ -202,9 +208,7 @@ class Pruner:
         for setting, value in (("criterion", self._criterion), ("scope", self._scope)):
             if value not in _CHOICES[setting]:
                 raise ValueError(f"{setting} is {value!r}; choose from {_CHOICES[setting]}.")
-        if not all(isinstance(step, Integral) and step >= 1 for step in self._schedule):
-            raise ValueError("schedule lists optimizer steps from 1 up, such as range(10, 101, 10).")
-        if not 0 <= self._momentum < 1:
+        if not isinstance(self._momentum, int | float) or not 0 <= self._momentum < 1:
             raise ValueError(f"momentum is {self._momentum!r}, but it must be in [0, 1).")
 
     def _misfit(self, layer: Layer) -> str | None:
@@ -229,6 +233,25 @@ class Pruner:
         """A layer may be at fault on one rank alone, and the others must not go on without it."""
         if cause := next(filter(None, control.share(next(filter(None, causes), None))), None):
             raise kind(cause)
+
+
+def _steps(schedule: object) -> list[int]:
+    steps = list(schedule) if isinstance(schedule, Iterable) else []
+    if not steps or not all(isinstance(step, Integral) and int(step) >= 1 for step in steps):
+        raise ValueError(
+            f"schedule is {reprlib.repr(schedule)}, but it lists optimizer steps from 1 up, such as [100] or "
+            "range(10, 101, 10)."
+        )
+    return sorted(set(map(int, steps)))
+
+
+def _names(exclude: Any) -> list[str]:
+    names = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            "exclude takes names, as model.named_modules() gives them, such as ['head', '*.attention']."
+        )
+    return names
 
 
 def _with_numbers_in_order(name: str) -> str:

@@ -33,10 +33,10 @@ def lowest(
     # Key 0 is for what is pruned already, so that it stays below a live score of 0.
     keys = {layer: cost.view(_INTEGERS[dtype]).clamp_(min=-1).add_(1) for layer, cost in costs.items()}
 
-    bounds = torch.zeros(len(pools), dtype=torch.int64)  # the bytes of each k-th key that are known
-    left = torch.tensor([pool.count for pool in pools])  # its place among the keys that begin with those
+    bounds = torch.zeros(len(pools), dtype=torch.int64, device="cpu")  # each k-th key's known bytes
+    left = torch.tensor([pool.count for pool in pools], device="cpu")  # its place among keys with those
     for shift in reversed(range(0, 8 * dtype.itemsize, 8)):
-        counts = torch.zeros(len(pools), 256, dtype=torch.int64)
+        counts = torch.zeros(len(pools), 256, dtype=torch.int64, device="cpu")
         for layer, key in _counted_once(keys):
             pool = pool_of[layer.name]
             counts[pool] += _next_byte_counts(key >> shift, int(bounds[pool]))
