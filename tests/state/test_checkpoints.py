@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.optim import lr_scheduler
 
 import zmoe_lab as zl
@@ -215,6 +216,13 @@ def refusals(folder):
     engine.save_checkpoint(folder)
     with pytest.raises(zl.CheckpointError, match=r"client_state\['args'\]\[0\] is a range"):
         engine.save_checkpoint(folder, "a", {"args": [range(2) if dist.get_rank() else 0]})
+    for value in (np.array(["a"]), torch.eye(2).to_sparse(), torch.ones(1, dtype=torch.complex128)):
+        with pytest.raises(zl.CheckpointError, match=r"client_state\['x'\] .* safetensors"):
+            engine.save_checkpoint(folder, "a", {"x": value})
+    with pytest.raises(zl.CheckpointError, match="could not be written"):
+        engine.save_checkpoint(folder, "long" * 100)
+    with pytest.raises(zl.CheckpointError, match="is a file"):
+        engine.load_checkpoint(folder / "latest")
     with pytest.raises(zl.CheckpointError, match="plain folder name"):
         engine.save_checkpoint(folder, "../b")
     with pytest.raises(zl.RankMismatchError, match="save the checkpoint '1'"):
@@ -246,3 +254,49 @@ def refusals(folder):
 
 def test_what_would_lose_or_mix_state_is_refused_on_all_ranks(ranks, tmp_path):
     ranks(2).run(refusals, tmp_path)
+
+
+def load_in_inference_mode(folder):
+    engine = common.start(2, stage=3)
+    common.train(engine, 1)
+    engine.save_checkpoint(folder)
+    expected = common.train(engine, 2)
+    with torch.inference_mode():
+        engine.load_checkpoint(folder)
+    assert common.train(engine, 2) == expected
+
+
+def save_under_a_wrapper(folder):
+    def build(wrap):
+        return nn.Sequential(wrap(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))))
+
+    wrapped = zl.initialize(model=build(checkpoint_wrapper), config=harness.config(stage=3))[0]
+    wrapped.save_checkpoint(folder)
+    build(checkpoint_wrapper).load_state_dict(zl.get_fp32_state_dict_from_zero_checkpoint(folder))
+    plain = zl.initialize(model=build(lambda module: module), config=harness.config())[0]
+    plain.load_checkpoint(folder)
+    common.assert_equal(plain.full_state_dict(), wrapped.full_state_dict())
+
+
+def fail_in_the_models_own_code(folder):
+    def refuse(module, keys):
+        if dist.get_rank():
+            raise KeyError("calls")
+
+    engine = start_noisy(1, 2, {"stage": 1})
+    engine.save_checkpoint(folder)
+    common.train(engine, 1)
+    before, norm = engine.module.calls, engine.module.middle[2]
+    mean = norm.running_mean.clone()
+    norm.register_load_state_dict_post_hook(refuse)
+    with pytest.raises(zl.CheckpointError, match=r"nothing was changed\. KeyError"):
+        engine.load_checkpoint(folder)
+    assert (engine.module.calls, engine.global_steps) == (before, 1)
+    assert torch.equal(norm.running_mean, mean)
+
+
+@pytest.mark.parametrize(
+    "scenario", [load_in_inference_mode, save_under_a_wrapper, fail_in_the_models_own_code]
+)
+def test_less_usual_uses(ranks, tmp_path, scenario):
+    ranks(2).run(scenario, tmp_path)

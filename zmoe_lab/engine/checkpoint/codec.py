@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -35,8 +36,7 @@ def encode(value: Any, tensors: dict[str, Tensor], path: str = "", depth: int = 
         return {"bytes": value.hex()}
     if isinstance(value, Tensor | np.ndarray):
         key = f"value/{len(tensors)}"
-        tensor = value.detach() if isinstance(value, Tensor) else torch.from_numpy(value.copy())
-        tensors[key] = tensor.to("cpu", copy=True).contiguous()
+        tensors[key] = _storable(value, path)
         return {"tensor" if isinstance(value, Tensor) else "array": key}
     if isinstance(value, Mapping):
         pairs = [[inner(key, key), inner(item, key)] for key, item in value.items()]
@@ -48,6 +48,17 @@ def encode(value: Any, tensors: dict[str, Tensor], path: str = "", depth: int = 
         f"{path} is a {type(value).__name__}, which only pickle could store. A checkpoint takes numbers, "
         "strings, bytes, tensors and arrays, and lists, tuples, sets and dicts of them."
     )
+
+
+def _storable(value: Tensor | np.ndarray, path: str) -> Tensor:
+    try:
+        tensor = value.detach() if isinstance(value, Tensor) else torch.from_numpy(value.copy())
+        safetensors.torch.save({"": torch.empty(0, dtype=tensor.dtype, device="cpu")})  # it knows its dtypes
+    except (TypeError, KeyError):
+        raise CheckpointError(f"{path} holds {value.dtype} values, which safetensors cannot store.") from None
+    if tensor.layout != torch.strided:
+        raise CheckpointError(f"{path} is sparse, and safetensors stores only dense tensors.")
+    return tensor.to("cpu", copy=True).contiguous()
 
 
 def decode(value: Any, tensor_named: Callable[[str], Tensor], depth: int = 0) -> Any:

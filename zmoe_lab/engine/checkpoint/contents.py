@@ -7,14 +7,17 @@ from zmoe_lab.zero.shard import Shard
 
 
 def names_of_shards(model: ShardedModel) -> dict[Shard, list[str]]:
-    """A tied parameter has several. The first is the shard's own."""
-    names: dict[Shard, list[str]] = {}
-    for name, param in model.module.named_parameters(remove_duplicate=False):
+    """Their keys in the state dict, which leave out wrappers. A tied parameter has several."""
+    keys: dict[int, list[str]] = {}
+    for key, value in model.module.state_dict(keep_vars=True).items():
+        keys.setdefault(id(value), []).append(key)
+    names = {}
+    for name, param in model.module.named_parameters():
         if id(param) not in model.shard_of:
             raise RuntimeError(
                 f"{name} was added or replaced after initialize, so the engine does not hold it."
             )
-        names.setdefault(model.shard_of[id(param)], []).append(name)
+        names[model.shard_of[id(param)]] = keys.get(id(param), [name])
     return names
 
 

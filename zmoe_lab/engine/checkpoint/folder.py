@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ def of_tag(root: Path, tag: str) -> Path:
 
 def find(root: Path, tag: str | None) -> Path | None:
     """The folder of `tag`, or else of the latest checkpoint if there is one. `root` may be that folder."""
+    if root.is_file():
+        raise CheckpointError(f"{root} is a file. Name the folder that save_checkpoint was given.")
     if tag is not None:
         return of_tag(root, tag)
     if os.path.lexists(root / LATEST):
@@ -88,14 +91,12 @@ def commit(folder: Path, content: dict[str, Any], latest: bool) -> None:
 
 def discard(folder: Path, shards: str) -> None:
     """Remove what a failed save wrote, unless it got as far as the manifest."""
-    try:
-        committed = read_manifest(folder).shards == shards
-    except CheckpointError:
-        committed = False
-    if not committed:
-        shutil.rmtree(folder / shards, ignore_errors=True)
-        if folder.is_dir() and not any(folder.iterdir()):
-            folder.rmdir()
+    with suppress(CheckpointError, OSError):
+        if read_manifest(folder).shards == shards:
+            return
+    shutil.rmtree(folder / shards, ignore_errors=True)
+    with suppress(OSError):
+        folder.rmdir()  # only if it is empty
 
 
 def _read(folder: Path, name: str, limit: int) -> bytes:

@@ -1,6 +1,8 @@
 """Loading: first every rank reads and checks all that it needs, and only then does anything change."""
 
+import copy
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,6 +34,7 @@ class Staged:
     optimizer: dict[str, Any] | None  # None leaves its state alone
 
 
+@torch.inference_mode(False)  # the optimizer must be able to update what is loaded
 def load(
     engine: "Engine", root: Path, tag: str | None, strict: bool, wanted: Wanted
 ) -> tuple[str | None, dict[str, Any] | None]:
@@ -44,7 +47,7 @@ def load(
     if len(set(control.share(reader and reader.manifest.shards))) > 1:
         raise CheckpointError(f"The ranks found different checkpoints in {root}. All need the same folder.")
     if reader is None:
-        warnings.warn(f"{root / folder.LATEST} does not exist, so no checkpoint was loaded.", stacklevel=3)
+        warnings.warn(f"{root / folder.LATEST} does not exist, so no checkpoint was loaded.", stacklevel=4)
         return None, None
 
     sources, buffer_names = _match_names(engine, reader, strict)
@@ -59,7 +62,7 @@ def load(
             small["random"] = None
         training.rehearse(engine, small, wanted)
 
-    engine.module.load_state_dict(buffers, strict=False)
+    _install_buffers(engine, buffers)
     engine.micro = 0
     engine.zero.end_window()  # waiting gradients belong to the weights that are about to go
     _install(engine, staged, wanted)
@@ -137,6 +140,21 @@ def _stage_buffers(engine: "Engine", reader: Reader, names: list[str], rank: int
 def _check_shape(name: str, saved: Any, own: torch.Size) -> None:
     if tuple(saved) != own:
         raise CheckpointError(f"{name} was saved with the shape {tuple(saved)}, and now has {tuple(own)}.")
+
+
+def _install_buffers(engine: "Engine", buffers: dict[str, Any]) -> None:
+    """The model's own code runs here, as `set_extra_state`, and may fail. So it goes first and is undone."""
+    before = {
+        name: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+        for name, value in contents.buffers(engine.zero).items()
+    }
+    try:
+        with together(_ACTION):
+            engine.module.load_state_dict(buffers, strict=False)
+    except CheckpointError:
+        with suppress(Exception):  # if it fails again, all before that point is restored by then
+            engine.module.load_state_dict(before, strict=False)
+        raise
 
 
 def _install(engine: "Engine", staged: dict[Shard, Staged], wanted: Wanted) -> None:
