@@ -121,6 +121,28 @@ def test_other_spellings_mean_the_same(old, new):
     assert config.resolve(1) == read_config(nested(new)).resolve(1) != read_config({}).resolve(1)
 
 
+@pytest.mark.parametrize("offload", [{"offload_param": {"device": "cpu"}}, {"cpu_offload_params": True}])
+def test_parameter_offload_below_stage_3_is_ignored_with_a_warning(offload):
+    with pytest.warns(UserWarning, match="offload_param.*applies only at stage 3"):
+        written = read_config({"zero_optimization": {"stage": 2, **offload}})
+    given = read_config({"zero_optimization": {"stage": "auto", **offload}}, {keys.STAGE: 2})
+    assert list(written.honoured) == [keys.STAGE]
+    assert not written.resolve(1).zero.offload_param
+    assert not given.resolve(1).zero.offload_param
+
+
+def test_an_fp16_section_that_was_renamed_to_bf16_trains():
+    config = read_config({"bf16": {"enabled": True, "loss_scale": 0, "hysteresis": 2}})
+    assert list(config.ignored) == ["bf16.loss_scale", "bf16.hysteresis"]
+    assert config.resolve(1).dtype == torch.bfloat16
+    assert '"fp16.loss_scale"' in read_config({"loss_scale": 0}).unsupported["loss_scale"]
+
+
+def test_clipping_set_to_null_warns_that_it_still_clips():
+    with pytest.warns(UserWarning, match="0 turns clipping off"):
+        assert read_config({"gradient_clipping": None}).resolve(1).gradient_clipping == 1
+
+
 def test_the_report_shows_every_verdict_and_escapes_html():
     config = read_config(
         {

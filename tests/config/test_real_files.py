@@ -30,7 +30,6 @@ REFUSED = {
     "zf_config": "ZenFlow",
     "eigenvalue_quantize": "quantised training",
     "func_bs4_6d60206": "clipping inside the optimizer",
-    "neural-compressor__zero_stage2": "offload_param needs stage 3",
 }
 
 

@@ -114,7 +114,6 @@ def test_every_key_of_deepspeeds_zero_and_precision_sections_is_known():
         ({keys.STAGE: 4}, "stage: must be a whole number from 0 to 3, not 4"),
         ({keys.STAGE: True}, "from 0 to 3"),
         (FP16 | {"bf16.enabled": True}, "Set fp16.enabled to false"),
-        ({keys.STAGE: 2, keys.OFFLOAD_PARAM: "cpu"}, "Set zero_optimization.stage to 3"),
         ({keys.ZERO + "cpu_offload": True, keys.OFFLOAD_OPTIMIZER: "none"}, "contradicts .*cpu_offload"),
         ({keys.ZERO + "offload_optimizer": True}, 'such as {"device": "cpu"}'),
         ({"zero_optimization": 2}, 'such as {"stage": 2}'),

@@ -116,6 +116,12 @@ IGNORED: dict[str, str] = {
     **_because(_PINNING, "cpu_offload_use_pin_memory offload_param.pin_memory", ZERO),
     **_because(_PINNING, "offload_optimizer.pin_memory", ZERO),
     **_because(_ALWAYS_CHECKED, f"bf16.check_grad_overflow bf16.check_overflow {ZERO}compute_grad_norm"),
+    **_because(
+        "applies only under fp16",
+        """auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis
+        min_loss_scale""",
+        "bf16.",
+    ),
     ZERO + "offload_optimizer.ratio": "the whole optimizer is offloaded, with the same result",
     "activation_checkpointing": "tunes deepspeed.checkpointing; use torch.utils.checkpoint in the model",
     "seq_parallel_communication_data_type": "applies only with sequence parallelism",

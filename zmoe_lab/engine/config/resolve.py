@@ -44,12 +44,7 @@ def build_settings(values: Values) -> Settings:
 
 def _zero(values: Values) -> ZeroSettings:
     stage = values.get(keys.STAGE, 0)
-    offload_param = values.get(keys.OFFLOAD_PARAM) == "cpu"
-    if offload_param and stage < 3:
-        raise ConfigError(
-            f"zero_optimization.offload_param needs stage 3, where parameters are sharded, but the stage is "
-            f'{stage}. Set {keys.STAGE} to 3, or {keys.OFFLOAD_PARAM} to "none".'
-        )
+    offload_param = stage == 3 and values.get(keys.OFFLOAD_PARAM) == "cpu"
     tuning = {
         key.removeprefix(keys.ZERO).removeprefix("stage3_"): values[key]
         for key in keys.TUNING

@@ -27,7 +27,7 @@ class Verdicts:
         self.doubts: list[str] = []  # the ignored keys that the writer probably meant to count
         self.values: dict[str, Any] = {}  # clean values, and AUTO
         self.readers = dict(keys.HONOURED)
-        self._written: dict[str, str] = {}
+        self._key_of: dict[str, str] = {}  # the honoured keys, from as written to today's spelling
 
         entries = list(_flatten(config))
         # A type decides which `params` exist, wherever in the file it stands.
@@ -40,6 +40,8 @@ class Verdicts:
         section, _, name = key.rpartition(".")
         if is_comment(name) or is_comment(key):
             self.ignored[written] = "a comment"
+        elif value is None and key == "gradient_clipping":
+            self._doubt(written, "null leaves the default, which clips; 0 turns clipping off")
         elif value is None and (key in _KNOWN or key in self.readers):
             self.ignored[written] = "null leaves the default"
         elif key in self.readers:
@@ -74,11 +76,10 @@ class Verdicts:
                 self.unsupported[written] = str(error)
             return
         if self.values.setdefault(key, clean) != clean:
-            self.unsupported[written] = (
-                f"contradicts {self._written[key]}, which sets the same thing; keep one"
-            )
+            other = next(other for other, same in self._key_of.items() if same == key)
+            self.unsupported[written] = f"contradicts {other}, which sets the same thing; keep one"
             return
-        self._written[key] = written
+        self._key_of[written] = key
         self.honoured[written] = value if key != written and isinstance(value, bool) else clean
 
     def _read_type(self, written: str, kind: str, value: Any) -> None:
@@ -132,12 +133,12 @@ class Verdicts:
     def _set_aside_stage3_keys(self) -> None:
         if self.values.get(keys.STAGE, 0) in (3, AUTO) or keys.STAGE in self.unsupported:
             return
-        for written in list(self.honoured):
-            key = keys.RENAMED.get(written, written)
-            if "stage3_" in key:
+        for written, key in self._key_of.items():
+            if "stage3_" in key or key == keys.OFFLOAD_PARAM:
                 del self.honoured[written]
-                self.values.pop(key, None)
                 self.ignored[written] = "applies only at stage 3"
+                if self.values.pop(key, None) == "cpu":  # the writer is counting on the memory
+                    self.doubts.append(written)
 
 
 def _suggest(key: str, known: Iterable[str]) -> str | None:
@@ -148,7 +149,10 @@ def _suggest(key: str, known: Iterable[str]) -> str | None:
         places.setdefault(other.rpartition(".")[2], []).append(other)
     prefix = f"{section}." if section else ""
     # A name such as "enabled" stands in many sections, so it is a clue only inside one of them.
-    clues = {other: found[0] for other, found in places.items() if len(found) == 1}
+    counting = {
+        other: [k for k in found if k not in keys.IGNORED] or found for other, found in places.items()
+    }
+    clues = {other: found[0] for other, found in counting.items() if len(found) == 1}
     clues |= {other: prefix + other for other, found in places.items() if prefix + other in found}
     match = closest(name, clues)
     return clues[match] if match else None
