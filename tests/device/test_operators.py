@@ -141,6 +141,11 @@ def test_autocast_casts_as_on_cuda():
     assert y.equal(functional.linear(x.bfloat16(), layer.weight.bfloat16(), layer.bias.bfloat16()))
 
 
+def test_attention_works_under_torch_func():
+    gradient, x = torch.func.grad(lambda x: attend(x).square().sum()), torch.randn(4, 6)
+    torch.testing.assert_close(gradient(x.to("lab")).cpu(), gradient(x))
+
+
 def test_integers_can_be_counted_as_on_cuda():
     assert torch.histc(torch.tensor([0, 2, 2], device="lab"), 3, 0, 2).tolist() == [1, 0, 2]
 
@@ -160,6 +165,8 @@ def test_sparse_tensors_are_refused():
         embedding(torch.arange(2, device="lab")).sum().backward()
     with pytest.raises(NotImplementedError, match="lab has no sparse tensors"):
         torch.ones(2, device="lab").to_sparse()
+    with pytest.raises(NotImplementedError, match="lab has no sparse tensors"):
+        torch.eye(2, device="lab").to_sparse_bsr((1, 1))
 
 
 def saved_and_loaded(value):

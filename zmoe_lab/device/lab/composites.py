@@ -21,7 +21,7 @@ def attention(
 ) -> Tensor:
     """Use the host's fused kernel where the host would, so that no tokens × tokens matrix is kept."""
     operands = [tensor for tensor in (query, key, value, mask) if tensor is not None]
-    if all(map(on_lab, operands)):
+    if all(map(on_lab, operands)) and not torch._C._are_functorch_transforms_active():  # they hide storages
         aliases = [host_alias(tensor).requires_grad_(tensor.requires_grad) for tensor in operands]
         choice = aten._fused_sdp_choice(*aliases, dropout_p=dropout, is_causal=causal, **options)
         same_dtype = query.dtype == key.dtype == value.dtype
@@ -118,6 +118,6 @@ KERNELS = {
     "_nested_tensor_from_mask_left_aligned": lambda tokens, mask: False,
     "record_stream": lambda tensor, stream: None,  # freed memory is never reused in mid-copy here
     **dict.fromkeys(
-        ("_to_sparse", "_to_sparse.sparse_dim", "_to_sparse_csr", "_to_sparse_csc"), refuse_sparse
+        (f"_to_sparse{kind}" for kind in ("", ".sparse_dim", "_csr", "_csc", "_bsr", "_bsc")), refuse_sparse
     ),
 }

@@ -122,7 +122,8 @@ def _register_kernels() -> None:
         for name, kernel in from_cpp.KERNELS.items():
             c10d.impl(name, kernel, "PrivateUse1")
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    everything.fallback(composites.refuse_sparse, "SparsePrivateUse1")
+    for key in ("SparsePrivateUse1", "SparseCsrPrivateUse1"):
+        everything.fallback(composites.refuse_sparse, key)
 
 
 def _patch_python() -> None:
