@@ -16,7 +16,7 @@ def texts(figure):
 
 
 def unreadable(figure):
-    """Every label that leaves the figure or touches another, and a headline that was cut short."""
+    """Every label that leaves the figure or touches another."""
     boxes = [(label.get_text(), label.get_window_extent()) for label in labels(figure)]
     page = figure.bbox
     faults = [

@@ -50,6 +50,10 @@ def test_the_engine_overlaps_only_when_asked(real):
     assert ": 0% of" not in views.bucket_flushes(real()).headline
 
 
+def test_a_gap_in_backward_says_what_it_waits_for(real):
+    assert "waits for all_to_all" in texts(views.bucket_flushes(real()))
+
+
 def test_scrubbing_fills_a_bucket_and_then_sends_it(healthy):
     first, second = (views.bucket_flushes(healthy, upto=upto) for upto in (1, 2))
     assert "brings bucket 0 to 16,384 elements (the limit is 40,000); 0 of 6" in first.headline
@@ -130,6 +134,20 @@ def test_stalls_name_their_line(real):
     assert "modelled" in figure.headline
 
 
+def test_the_headline_names_the_costliest_wait_and_not_the_longest():
+    trace = by_hand(
+        phases={"phase": ["forward"], "start_us": [0], "end_us": [1610]},
+        kernels={
+            "stream": "compute",
+            "issue_us": [0, 1010, 1610],
+            "start_us": [0, 1010, 1610],
+            "end_us": [1000, 1210, 2110],
+        },
+        syncs={"site": ["long.py:1", "costly.py:2"], "start_us": [1, 1011], "duration_us": [999, 199]},
+    )
+    assert "costly.py:2 costs most" in views.sync_timeline(trace).headline
+
+
 def test_a_site_may_be_given_by_its_end(healthy):
     assert (
         views.sync_timeline(healthy, without="gate.py:41").png()
@@ -149,8 +167,9 @@ def test_the_formula_beside_the_memory_is_this_runs(real, options):
 def test_routing_shares():
     rows = {"layer": "moe", "expert": [0, 1], "expert_rank": [0, 1], "capacity": 50, "routed": [20, 80]}
     trace = by_hand(routing=rows | {"kept": [20, 50], "dropped": [0, 30]})
-    assert (
-        "number 1, is sent 80% of the tokens; 30% are dropped and 50% travel" in views.routing(trace).headline
+    assert views.routing(trace).headline == (
+        "30% of the tokens are dropped, and 50% travel to another rank. "
+        "The busiest of 2 experts, number 1, has 80% of the load in moe"
     )
 
 

@@ -143,6 +143,11 @@ def _draw_timeline(sheet: Sheet, at: Selection, run: Backward, upto: int, gone: 
         ms(run.busy[0][begun]), ms(np.minimum(run.busy[1][begun], now)), plot.top, plot.top + 18, GREEN
     )
 
+    calls = where(at.rows("collectives"), micro=run.micro, phase="backward")
+    calls = calls[calls.op.isin(["all_to_all", "all_gather"]) & (calls.group != "control")]
+    held_up = intervals.outside((calls.start_us, calls.end_us), run.busy)
+    plot.stretches(ms(held_up[0]), ms(held_up[1]), plot.top + 5, plot.top + 13, GREY)
+
     fills = run.fills.assign(time_ms=ms(run.fills.time_us), arrived=np.arange(len(run.fills)) < upto)
     last_fill = flushes.bucket.map(fills.groupby("bucket").time_us.max())
     leaves = pd.Series(ms(np.fmax(flushes.flush_us, last_fill)), flushes.bucket).groupby(level=0).max()
@@ -158,7 +163,12 @@ def _draw_timeline(sheet: Sheet, at: Selection, run: Backward, upto: int, gone: 
     exposed = intervals.outside((flushes.start_us[gone], flushes.end_us[gone]), run.busy)
     plot.stretches(ms(exposed[0]), ms(exposed[1]), wire + 24, wire + 29, RED)
     kinds = sorted({*fills.kind.unique(), *flushes.kind.unique()})
-    sheet.legend(RIGHT, TOP + 2, {kind: kind_color(kind) for kind in kinds} | {"not overlapped": RED})
+    legend = {kind: kind_color(kind) for kind in kinds} | {"not overlapped": RED}
+    if len(held_up[0]):
+        legend = {
+            f"waits for {calls.op.iloc[0] if calls.op.nunique() == 1 else 'other ranks'}": GREY
+        } | legend
+    sheet.legend(RIGHT, TOP + 2, legend)
     plot.x_axis(f"{at.clock} time since backward began (ms)")
     if np.isfinite(now):
         plot.cursor(float(ms(now)), INK)

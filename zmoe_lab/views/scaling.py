@@ -195,6 +195,10 @@ def _draw_ratios(sheet: Sheet, at: Selection, rows: pd.DataFrame) -> None:
     def powers(ratios: pd.Series) -> np.ndarray:
         return np.log2(np.clip(ratios.to_numpy(), 2.0**-9, 2.0**9))
 
+    # The rows of other ranks' experts come last, but belong beside this rank's.
+    held = at.trace.parameters
+    place = held.groupby("rank").cumcount().groupby(held.parameter).min()
+    rows = rows.sort_values("parameter", key=lambda names: names.map(place), kind="stable")
     history = at.trace.scaling.groupby(["kind", "step"]).ratio.agg(["min", "max"])
     reach = np.nanmax([1.0, *np.abs(powers(history["min"])), *np.abs(powers(history["max"]))]) * 1.25
     each = Plot(sheet, 68, 462, 520, 140, step_span([0, len(rows) - 1]), (-reach, reach))

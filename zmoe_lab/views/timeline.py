@@ -39,7 +39,7 @@ _QUICK_REPLAY = 6000  # with more launches than this, only a chosen site is repl
 
 
 def sites_of(at: Selection) -> pd.DataFrame:
-    """The lines that make this rank wait, the worst first."""
+    """The lines that make this rank wait, the longest first."""
     sites = at.rows("syncs").groupby("site", sort=False).agg(
         total=("duration_us", "sum"), times=("op", "size"), op=("op", "first"), code=("code", "first"),
         by_engine=("by_engine", "first"),
@@ -129,14 +129,17 @@ def _answer(
         return f"The step takes {step}, and " + (
             "its host waits were not recorded" if unseen else "the host never waits"
         )
-    times = "once" if sites.times.sum() == 1 else count(sites.times.sum(), "time")
-    worst, saving = sites.index[0], ""
-    if worst in replayed:
-        saving = f": without it the step would be {_faster(replayed[worst].length - mine.length)}"
-    return (
-        f"The host waits {times}, for {duration(sites.total.sum())} in a step of {step}. "
-        f"It waits longest at {style.short_site(worst)}{saving}"
-    )
+    times = {1: "once", 2: "twice"}.get(sites.times.sum()) or count(sites.times.sum(), "time")
+    waited = f"The host waits {times}, for {duration(sites.total.sum())} in a step of {step}"
+    if not replayed:
+        return f"{waited}. It waits longest at {style.short_site(sites.index[0])}"
+    # The longest wait is often not the costliest, since the device works through most of it.
+    worst = min(replayed, key=lambda site: round(replayed[site].length - mine.length))
+    line, saving = style.short_site(worst), _faster(replayed[worst].length - mine.length)
+    saving += "" if at.clock == "modelled" else " (modelled)"
+    if len(sites) == 1:
+        return f"{waited}. Without that wait, at {line}, the step would be {saving}"
+    return f"{waited}. {line} costs most: without it the step would be {saving}"
 
 
 def _faster(change: float) -> str:
@@ -207,7 +210,7 @@ def _draw_sites(
     sheet: Sheet, at: Selection, sites: pd.DataFrame, listed: list[str], changes: dict[str, float],
     without: str | None, top: float,
 ) -> None:  # fmt: skip
-    part = f"the worst {len(listed)} of {len(sites)}" if len(sites) > len(listed) else ""
+    part = f"the longest {len(listed)} of {len(sites)}" if len(sites) > len(listed) else ""
     sheet.title(LEFT, top, "Lines that wait", part, room=400)
     if sites.empty:
         reason = at.trace.info.lacks.get("syncs", "No line made the host wait for the device in this step.")

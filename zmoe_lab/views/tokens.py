@@ -60,10 +60,10 @@ def _answer(rows: pd.DataFrame, layer: str) -> str:
     dropped = rows.dropped.sum() / load.sum()
     away = rows.kept[(rows.expert_rank != rows["rank"]) & (rows.expert_rank >= 0)].sum() / load.sum()
     return (
-        f"The busiest of {count(len(load), 'expert')}, number {load.idxmax()}, is sent "
-        f"{percent(load.max() / load.sum())} of the tokens; "
-        f"{percent(dropped) if dropped else 'none'} are dropped "
-        f"and {percent(away) if away else 'none'} travel to another rank" + (f", in {layer}" if layer else "")
+        f"{percent(dropped) if dropped else 'None'} of the tokens are dropped, "
+        f"and {percent(away) if away else 'none'} travel to another rank. "
+        f"The busiest of {count(len(load), 'expert')}, number {load.idxmax()}, "
+        f"has {percent(load.max() / load.sum())} of the load" + (f" in {layer}" if layer else "")
     )
 
 
@@ -136,9 +136,8 @@ def _draw_load_history(sheet: Sheet, at: Selection, routed: pd.Series, chosen: s
     steps = table.columns.to_numpy()
     plot = Plot(sheet, 150, 424, 478, 168, step_span(steps))
     sheet.title(LEFT, plot.top - 20, "Load over steps", "a row per expert", room=260)
-    sheet.legend(
-        plot.right, plot.top - 20, {"under ¼": BLUE, "even share": style.RULE, "2× an even share": ORANGE}
-    )
+    shades = {"under ¼": BLUE, "an even share": style.RULE, "2×": ORANGE, "over 2½×": _LOAD_COLORS[-1]}
+    sheet.legend(plot.right, plot.top - 20, shades)
     groups = np.arange(len(steps)) * min(len(steps), 160) // len(steps)  # neighbouring steps share a column
     firsts = np.flatnonzero(np.diff(groups, prepend=-1))
     edges = plot.x(np.r_[steps[firsts] - 0.5, steps[-1] + 0.5])
