@@ -36,9 +36,7 @@ def test_each_control_reruns_the_engine_and_redraws(playground):
         if name == "ranks":
             assert offered(playground.controls["ep_size"]) == [0, 1]
             assert "ep must divide the ranks" in playground._status.value
-    assert {"image/png", "application/vnd.jupyter.widget-view+json"} <= playground._repr_mimebundle_()[
-        0
-    ].keys()
+    assert playground.still()[0]["text/plain"] == playground.dashboard.figure.headline
 
 
 def test_a_failed_run_is_explained_and_the_last_one_stays(playground, monkeypatch):

@@ -92,18 +92,15 @@ def chromium():
         yield browser
 
 
+@pytest.fixture(scope="module")
+def shared_notebook(jupyterlab, chromium):
+    notebook = Notebook(jupyterlab, chromium)
+    yield notebook
+    notebook.close()
+
+
 @pytest.fixture
-def open_notebook(jupyterlab, chromium):
-    """`open_notebook(source, ...)` or `open_notebook(path)` gives a `Notebook` whose kernel is ready.
-
-    The test fails if the page logs an error, or a cell or a widget's callback raises one.
-    """
-    opened = []
-
-    def open_one(*cells):
-        opened.append(Notebook(jupyterlab, chromium, cells))
-        return opened[-1]
-
-    yield open_one
-    problems = [problem for notebook in opened for problem in notebook.close()]
-    assert not problems
+def notebook(shared_notebook):
+    """One page and kernel for all tests. A test fails if the page, a cell or a callback reports an error."""
+    yield shared_notebook
+    assert not shared_notebook.take_problems()

@@ -23,15 +23,14 @@ PICTURES = """async () => {
 
 
 class Notebook:
-    def __init__(self, server, browser, cells, sharpness=1):
+    def __init__(self, server, browser, copy_of=None, sharpness=1):
         name = f"test-{secrets.token_hex(4)}"
         self.path = server.folder / f"{name}.ipynb"
-        if isinstance(cells[0], Path):
-            shutil.copy(cells[0], self.path)
+        if copy_of:
+            shutil.copy(copy_of, self.path)
         else:
             metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-            code = [nbformat.v4.new_code_cell(cell) for cell in cells]
-            nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=metadata), self.path)
+            nbformat.write(nbformat.v4.new_notebook(metadata=metadata), self.path)
         self.problems = []
         self.page = page = browser.new_page(
             viewport={"width": 1280, "height": 1200}, device_scale_factor=sharpness
@@ -62,13 +61,29 @@ class Notebook:
         )
         self.page.wait_for_timeout(300)
 
-    def command(self, name):
-        self.page.evaluate("async name => { await window.jupyterapp.commands.execute(name) }", name)
+    def start(self, *cells):
+        """Put these cells in place of the notebook's, and set them running."""
+        self.page.evaluate(
+            f"""sources => {{
+                const model = {PANEL}.model.sharedModel, old = model.cells.length;
+                model.insertCells(old, sources.map(source => ({{cell_type: 'code', source}})));
+                model.deleteCellRange(0, old);
+                window.running = window.jupyterapp.commands.execute('notebook:run-all-cells');
+            }}""",
+            cells,
+        )
 
-    def run_all(self):
-        self.command("notebook:run-all-cells")
+    def finish(self):
+        self.page.evaluate("async () => { await running }")
         assert not self.page.evaluate("kernelErrors")
-        return self
+
+    def run(self, *cells):
+        self.start(*cells)
+        self.finish()
+
+    def save(self):
+        self.page.evaluate(f"{PANEL}.context.save()")
+        return nbformat.read(self.path, 4)
 
     def output(self, cell):
         return self.page.locator(".jp-CodeCell").nth(cell).locator(".jp-OutputArea").first
@@ -101,9 +116,11 @@ class Notebook:
         self.page.wait_for_selector(f"body[data-jp-theme-name$={scheme.capitalize()}]", state="attached")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
+    def take_problems(self):
+        """Every error that the page or the kernel has reported since the last call."""
+        problems, self.problems = self.problems, []
+        return [*problems, *self.page.evaluate("kernelErrors.splice(0)")]
+
     def close(self):
-        """Stops the kernel, and returns every error that the page or the kernel reported."""
-        problems = [*self.problems, *self.page.evaluate("window.kernelErrors ?? []")]
         self.page.evaluate(f"{PANEL}.sessionContext.shutdown()")
         self.page.close()
-        return problems

@@ -31,10 +31,11 @@ def photograph(trace, home):
     try:
         with open_chromium() as browser:
             source = f"import zmoe_lab as zl\nzl.load_trace({str(home / 'trace')!r})"
-            notebook = Notebook(server, browser, [source], sharpness=1.5).run_all()
+            notebook = Notebook(server, browser, sharpness=1.5)
+            notebook.run(source)
             notebook.wait_for_pictures()
             png = notebook.output(0).locator(".widget-vbox").first.screenshot()
-            assert not notebook.close()
+            assert not notebook.take_problems()
             return png
     finally:
         server.close()

@@ -2,19 +2,18 @@
 
 import base64
 
-import nbformat
 import pytest
 
-from tests.browser.notebook import PANEL
+from tests.browser.notebook import Notebook
 from zmoe_lab.apps.trial import LABELS
 from zmoe_lab.views.catalog import VIEWS
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(600)]
 
 HOSTILE = "<script>window.hacked=1</script><img src=x onerror=window.hacked=1>$x_1$"
-SETUP = (
-    "import zmoe_lab as zl\nfrom tests.views.runs import traced\nfrom tests.views.synthetic import synthetic"
-)
+SETUP = """import zmoe_lab as zl
+from tests.views.runs import traced, train
+from tests.views.synthetic import synthetic"""
 
 
 def control(area, label):
@@ -67,9 +66,9 @@ def work(notebook, area, spec):
         drag(area, spec.label, 0.6)
 
 
-def test_the_dashboard(open_notebook):
+def test_the_dashboard(notebook):
     run = "traced(experts=4, ep_size=2, width=32, context=32, bucket=10_000, stall=True, broken=True)"
-    notebook = open_notebook(SETUP, run).run_all()
+    notebook.run(SETUP, run)
     area = notebook.output(1)
     notebook.wait_for_pictures()
     assert area.locator(".lm-mod-current").inner_text() == "Gradient scaling"  # where the error shows
@@ -94,15 +93,39 @@ def test_the_dashboard(open_notebook):
     notebook.screenshot("dark")
 
 
-def test_names_stay_text_and_a_saved_notebook_keeps_its_pictures(open_notebook):
-    notebook = open_notebook(
+def test_a_live_dashboard_works_while_its_cell_runs(notebook, tmp_path):
+    gate = tmp_path / "go on"
+    notebook.start(
+        f"{SETUP}\nimport os, time\n"
+        f"def pause(done):\n    while done == 2 and not os.path.exists({str(gate)!r}): time.sleep(0.05)",
+        "work = lambda: train(micros=1, width=16, context=8, after_step=pause)\n"
+        "run = zl.launch(work, ranks=2, live=True)",
+    )
+    area = notebook.output(1)
+    try:
+        area.get_by_text("Following the run, now at step 1.").wait_for()
+        first = notebook.wait_for_pictures()
+        area.locator(".lm-TabBar-tab", has_text="Memory").click()
+        notebook.wait_for_pictures(other_than=first)
+        assert not control(area, "Rank").count()  # the busy kernel would not answer it
+        notebook.screenshot("live")
+    finally:
+        gate.touch()
+    notebook.finish()
+    assert control(area, "Step").locator(".widget-readout").inner_text() == "2"
+    with notebook.changes_picture():
+        pick_another(area, "Rank")
+
+
+def test_names_stay_text(notebook):
+    notebook.run(
         f"{SETUP}\ntrace = synthetic(layers=1, expert_ratio=2, name={HOSTILE!r})\n"
         f"trace.info.notes.append({HOSTILE!r})",
         "zl.views.memory(trace)",
         "zl.views.widget('routing', trace)",
         "zl.views.dashboard(trace)",
         "import sys\nassert 'matplotlib.pyplot' not in sys.modules",
-    ).run_all()
+    )
     notebook.wait_for_pictures()
     assert notebook.output(1).locator("img").evaluate("image => image.naturalWidth") > 0
     assert "<script>window.hacked=1</script>" in control(notebook.output(2), "Layer").inner_text()
@@ -112,21 +135,33 @@ def test_names_stay_text_and_a_saved_notebook_keeps_its_pictures(open_notebook):
     assert notebook.page.evaluate("window.hacked") is None
     assert notebook.page.locator(".jp-OutputArea mjx-container").count() == 0
 
-    notebook.page.evaluate(f"{PANEL}.context.save()")
-    for cell in nbformat.read(notebook.path, 4).cells[1:4]:
-        assert base64.b64decode(cell.outputs[0].data["image/png"]).startswith(b"\x89PNG")
+
+def test_a_notebook_that_is_opened_again_shows_its_pictures(notebook, jupyterlab, chromium):
+    notebook.run(f"{SETUP}\nzl.Trace((made := synthetic(layers=1, expert_ratio=2)).info, made.tables)")
+    notebook.wait_for_pictures()
+    assert notebook.output(0).locator("img:visible").count() == 1
+    assert base64.b64decode(notebook.save().cells[0].outputs[-1].data["image/png"]).startswith(b"\x89PNG")
+
+    again = Notebook(jupyterlab, chromium, copy_of=notebook.path)  # trusted, and with another kernel
+    complaint = again.output(0).get_by_text("model not found")
+    complaint.wait_for(state="attached")
+    assert not complaint.is_visible()
+    assert again.output(0).locator("img:visible").evaluate("image => image.naturalWidth") > 0
+    assert again.output(0).get_by_text("2 times what they should be").is_visible()
+    again.screenshot("reopened")
+    again.close()
 
 
-def test_the_playground(open_notebook):
-    notebook = open_notebook("import zmoe_lab as zl\nzl.playground(ranks=2)").run_all()
+def test_the_playground(notebook):
+    notebook.run("import zmoe_lab as zl\nzl.playground(ranks=2)")
     area = notebook.output(0)
     choices = {
-        "ranks": "4",
         "stage": "3",
-        "ep_size": "ep 4",
+        "ep_size": "ep 1",
         "bucket_size": "3,000",
         "offload": "optimizer",
         "precision": "bf16",
+        "ranks": "3",
     }
     assert set(choices) == set(LABELS)
     for name, choice in choices.items():

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import zmoe_lab as zl
-from zmoe_lab.ranks import cells, live
+from zmoe_lab.ranks import live
 
 
 def start_engine():
@@ -62,23 +62,13 @@ def test_a_recording_goes_on_from_cell_to_cell():
         assert finished(pair.trace) == {0: 5, 1: 5}
 
 
-def test_the_live_dashboard_follows_the_run(monkeypatch):
-    shown, seen = [], []
+def test_the_live_dashboard_shows_only_steps_that_all_ranks_have_handed_over(ranks):
+    trace = ranks(2).run(lambda: train(start_engine(), 3)).trace
 
-    class Dashboard:
-        def __init__(self, trace):
-            self.update(trace)
+    def with_steps(query):
+        return live._finished_by_all(zl.Trace(trace.info, trace.tables | {"steps": trace.steps.query(query)}))
 
-        def update(self, trace):
-            seen.append(finished(trace))
-
-    monkeypatch.setattr(cells, "shell", lambda: True)
-    monkeypatch.setattr(cells, "label", lambda file: file)
-    monkeypatch.setattr(live, "MIN_SECONDS", 0.2)
-    monkeypatch.setattr(live, "MAX_SHARE", 0.9)
-    monkeypatch.setattr("zmoe_lab.views.dashboard", Dashboard)
-    monkeypatch.setattr("IPython.display.display", shown.append)
-    run = zl.launch(lambda: train(start_engine(), 40, lambda _: time.sleep(0.03)), ranks=2, live=True)
-    assert len(shown) == 1
-    assert 2 <= len(seen) < 40
-    assert seen[0] != seen[-1] == finished(run.trace) == {0: 40, 1: 40}
+    assert with_steps("rank == 1") is None
+    ahead = with_steps("rank == 1 or step < 2")
+    assert finished(ahead) == {0: 2, 1: 2}
+    assert ahead.norms.step.max() == 1

@@ -15,8 +15,9 @@ def forget_the_all_to_all(world_size, ep_size, accumulation_steps, is_expert):
 
 
 def train(
-    steps=3, stage=2, offload=True, overlap=True, micros=2, stall=False, broken=False, bucket=40_000, **model
-):
+    steps=3, stage=2, offload=True, overlap=True, micros=2, stall=False, broken=False, bucket=40_000,
+    after_step=lambda done: None, **model,
+):  # fmt: skip
     torch.manual_seed(0)
     text = Text()
     gpt = GPT(GPTConfig(text.vocab_size, **model))
@@ -40,6 +41,7 @@ def train(
         for batch in text.batches(steps * micros, size=4, context=gpt.config.context):
             engine.backward(engine(batch.to(engine.device, non_blocking=True)))
             engine.step()
+            after_step(engine.global_steps)
 
 
 def traced(ranks=4, device="lab", **options):

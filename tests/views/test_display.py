@@ -26,7 +26,7 @@ def test_figures_and_widgets_carry_a_picture(healthy):
     for shown in (views.memory(healthy), views.widget(views.memory, healthy), views.dashboard(healthy)):
         data, _ = DisplayFormatter().format(shown)
         assert base64.b64decode(data["image/png"]).startswith(b"\x89PNG")
-    assert "application/vnd.jupyter.widget-view+json" in data
+        assert "application/vnd.jupyter.widget-view+json" not in data  # JupyterLab would prefer it
 
 
 def test_matplotlib_is_left_alone():

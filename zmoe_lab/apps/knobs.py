@@ -11,14 +11,15 @@ from zmoe_lab import views
 from zmoe_lab.apps.trial import CHOICES, LABELS, Trial
 from zmoe_lab.ranks import RankError
 from zmoe_lab.tracing import Trace
-from zmoe_lab.views.sheet import WIDTH
+from zmoe_lab.views.sheet import Picture
+from zmoe_lab.views.still import WithStill
 
 
-class Playground(widgets.VBox):
+class Playground(WithStill):
     """`controls` has a widget per setting. `trace` and `config` are those of the run that is shown."""
 
     def __init__(self, trial: Trial) -> None:
-        super().__init__(layout={"max_width": f"{WIDTH + 36}px"})
+        super().__init__()
         self._trial, self._adjusting = trial, False
         self.controls = {
             name: widgets.Dropdown(
@@ -42,6 +43,10 @@ class Playground(widgets.VBox):
     @property
     def config(self) -> dict[str, Any]:
         return self._trial.config()
+
+    @property
+    def figure(self) -> Picture:
+        return self.dashboard.figure
 
     def _offer(self, trial: Trial) -> None:
         """Show `trial`, with only those choices that go with its other settings."""
@@ -77,11 +82,6 @@ class Playground(widgets.VBox):
     def _report(self, began: float, reasons: list[str]) -> None:
         ran = f"Trained a small GPT with the real engine in {time.perf_counter() - began:.1f} s."
         self._status.value = " ".join([ran, *(f"<b>{reason}</b>" for reason in reasons)])
-
-    def _repr_mimebundle_(self, **options: Any) -> Any:
-        """With no kernel, a notebook shows the dashboard's picture."""
-        data, metadata = self.dashboard._repr_mimebundle_(**options)
-        return data | super()._repr_mimebundle_(**options), metadata
 
     def __repr__(self) -> str:
         return f"playground({', '.join(f'{name}={value!r}' for name, value in asdict(self._trial).items())})"

@@ -1,14 +1,12 @@
 """What `plan` returns: a table, a figure, and the words around them."""
 
-import base64
-import html
 from dataclasses import dataclass, replace
 
 import pandas as pd
 
 from zmoe_lab.apps import plan_figure
 from zmoe_lab.apps.plan_figure import STAGES, size
-from zmoe_lab.views.sheet import WIDTH, Picture
+from zmoe_lab.views.sheet import Picture, image_html
 from zmoe_lab.views.style import count, number, percent
 from zmoe_lab.zero import formulas
 from zmoe_lab.zero.formulas import KINDS, PLACES, Job, Weights
@@ -122,11 +120,7 @@ class Plan:
         return "\n".join([self._question(), self._answer(), self._readable().to_string(), self._caveat()])
 
     def _repr_html_(self) -> str:
-        picture = base64.b64encode(self.figure.png()).decode()
-        style = f"width:100%;max-width:{WIDTH}px"
-        image = (
-            f'<img src="data:image/png;base64,{picture}" alt="{html.escape(self._answer())}" style="{style}">'
-        )
+        image = image_html(self.figure.png(), self._answer())
         return image + self._readable().reset_index().to_html(index=False, border=0)
 
 

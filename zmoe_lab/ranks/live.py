@@ -2,9 +2,13 @@
 
 import time
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from zmoe_lab.ranks.results import Recording
+
+if TYPE_CHECKING:
+    from zmoe_lab.tracing import Trace
 
 MIN_SECONDS = 1.0
 MAX_SHARE = 0.2  # of the time spent drawing: the ranks need the cores, and wait while we do not read
@@ -14,35 +18,57 @@ class LiveDashboard:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._dashboard: Any = None
-        self._chunks_shown = 0
+        self._still: Any = None  # the output that a saved notebook shows
+        self._chunks_seen = 0
         self._next = 0.0
         self._broken = False
 
     def tick(self) -> None:
-        if time.monotonic() >= self._next:
-            self.draw()
-
-    def draw(self) -> None:
-        if self._broken or self._recording.chunks == self._chunks_shown:
-            return
         started = time.monotonic()
-        self._chunks_shown = self._recording.chunks
-        try:
-            self._show()
-        except Exception as error:  # a picture is not worth the run
-            self._broken = True
-            warnings.warn(f"The live dashboard failed, and the run goes on: {error!r}", stacklevel=2)
+        if started < self._next or self._recording.chunks == self._chunks_seen:
+            return
+        self._chunks_seen = self._recording.chunks
+        self._attempt(self._follow)
         now = time.monotonic()
         self._next = now + max(MIN_SECONDS, (now - started) * (1 / MAX_SHARE - 1))
 
-    def _show(self) -> None:
-        trace = self._recording.so_far()
-        if trace is not None and self._dashboard is not None:
-            self._dashboard.update(trace)
-        elif trace is not None:
-            from IPython.display import display
+    def finish(self) -> None:
+        self._attempt(self._settle)
 
-            from zmoe_lab import views
+    def _attempt(self, show: Callable[["Trace"], None]) -> None:
+        try:
+            if not self._broken and (trace := self._recording.so_far()) is not None:
+                show(trace)
+        except Exception as error:  # a picture is not worth the run
+            self._broken = True
+            warnings.warn(f"The live dashboard failed, and the run goes on: {error!r}", stacklevel=2)
 
-            self._dashboard = views.dashboard(trace)
-            display(self._dashboard)
+    def _follow(self, trace: "Trace") -> None:
+        if (common := _finished_by_all(trace)) is not None:
+            self._open(common)
+            self._dashboard.follow(common)
+
+    def _settle(self, trace: "Trace") -> None:
+        self._open(trace)
+        self._dashboard.update(trace)
+        data, metadata = self._dashboard.still()
+        self._still.update(data, metadata=metadata, raw=True)
+
+    def _open(self, trace: "Trace") -> None:
+        from IPython.display import display
+
+        from zmoe_lab import views
+
+        if self._dashboard is None:
+            # With no view named, it would open at the first fault and stay on that step.
+            self._dashboard = views.dashboard(trace, view="bucket_flushes")
+            self._still = display(self._dashboard, display_id=True)
+
+
+def _finished_by_all(trace: "Trace") -> "Trace | None":
+    """Ranks hand a step over one by one, and half a step would make a wrong picture."""
+    reached = trace.steps.groupby("rank").step.max()
+    if len(reached) < (trace.info.world_size or 1):
+        return None
+    tables = {name: t[t.step <= reached.min()] if "step" in t else t for name, t in trace.tables.items()}
+    return type(trace)(trace.info, tables)

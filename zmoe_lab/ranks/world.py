@@ -98,7 +98,7 @@ class World:
             finally:
                 self.job = None
                 if dashboard:
-                    dashboard.draw()
+                    dashboard.finish()
         return Run(values, recording)
 
     def stop(self) -> None:

@@ -9,7 +9,7 @@ from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views.catalog import VIEWS, name_of
 from zmoe_lab.views.findings import finding_html, place_of, summary_html
 from zmoe_lab.views.panels import Panel, Shell
-from zmoe_lab.views.selection import select
+from zmoe_lab.views.selection import Selection, select
 from zmoe_lab.views.sheet import Picture
 
 _MOST_FINDINGS = 30
@@ -26,7 +26,8 @@ class Dashboard(Shell):
         self._tabs = widgets.Tab(
             [Panel(name, self._changed) for name in VIEWS], titles=[v.title for v in VIEWS.values()]
         )
-        self.children = [self._summary, self._findings, self._selectors, self._tabs]
+        self._following = widgets.Label(layout={"display": "none"})
+        self.children = [self._summary, self._findings, self._following, self._selectors, self._tabs]
         self._list_findings()
         self._tabs.observe(self._changed, "selected_index")
 
@@ -51,11 +52,28 @@ class Dashboard(Shell):
             self._tabs.selected_index = list(VIEWS).index(name)
 
     def update(self, trace: TraceData) -> None:
+        self._renew(trace, running=False)
+
+    def follow(self, trace: TraceData) -> None:
+        """Update from a cell that goes on running. Its kernel hears no click, so every tab is drawn now."""
+        self._renew(trace, running=True)
+        for panel in self._tabs.children:
+            if panel is not self._panel():
+                panel.draw(Selection(self.trace, self.step, self.rank), {})
+
+    def _renew(self, trace: TraceData, running: bool) -> None:
         super().update(trace)
         self._list_findings()
+        self._following.value = f"Following the run, now at step {self.step}. The controls come when it ends."
+        self._following.layout.display = None if running else "none"
+        for controls in (self._selectors, *(panel.row for panel in self._tabs.children)):
+            controls.layout.display = "none" if running else None
 
     def _panel(self) -> Panel:
         return self._tabs.children[self._tabs.selected_index or 0]
+
+    def _preface(self) -> str:
+        return self._summary.value + "".join(map(finding_html, self._listed))
 
     def _list_findings(self) -> None:
         report = diagnose(self.trace)
@@ -80,5 +98,5 @@ class Dashboard(Shell):
 def dashboard(
     trace: TraceData, step: int | None = None, rank: int | None = None, *, view: str | None = None
 ) -> Dashboard:
-    """The findings and every view. `.update(trace)` follows a live run, and `.show(view)` opens a tab."""
+    """The findings and every view. `.update(trace)` shows a newer trace, and `.show(view)` opens a tab."""
     return Dashboard(trace, step, rank, view)

@@ -10,7 +10,8 @@ from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views import controls
 from zmoe_lab.views.catalog import VIEWS, name_of
 from zmoe_lab.views.selection import Selection, last_step, ranks_of, select, steps_of
-from zmoe_lab.views.sheet import WIDTH, Picture, mime_bundle
+from zmoe_lab.views.sheet import WIDTH, Picture
+from zmoe_lab.views.still import WithStill
 
 
 class Panel(widgets.VBox):
@@ -23,10 +24,10 @@ class Panel(widgets.VBox):
             format="png", layout={"width": "100%", "max_width": f"{WIDTH}px", "margin": "6px 0 0"}
         )
         self.figure = Picture()
-        row = widgets.HBox(
+        self.row = widgets.HBox(
             [control.box for control in self.controls.values()], layout={"flex_flow": "row wrap"}
         )
-        super().__init__([row, self.image])
+        super().__init__([widgets.Label("Drawing… If a cell is running, this waits for it to end.")])
 
     def draw(self, at: Selection, wanted: dict[str, Any]) -> None:
         chosen: dict[str, Any] = {}
@@ -38,13 +39,14 @@ class Panel(widgets.VBox):
         step, rank = (at.step, at.rank) if steps_of(at.trace) else (None, None)
         self.figure = self.view.draw(at.trace, step, rank, **(chosen | wanted))
         self.image.value = self.figure.png()
+        self.children = [self.row, self.image]
 
 
-class Shell(widgets.VBox):
-    """What a single view and the dashboard share: a trace, a selection, and a picture for no kernel."""
+class Shell(WithStill):
+    """What a single view and the dashboard share: a trace and a selection."""
 
     def __init__(self, trace: TraceData, step: int | None, rank: int | None) -> None:
-        super().__init__(layout={"max_width": f"{WIDTH + 36}px"})
+        super().__init__()
         at = select(trace, step, rank)
         self.trace, self._changing = at.trace, False
         self._step = widgets.SelectionSlider(
@@ -108,9 +110,8 @@ class Shell(widgets.VBox):
             with self._redrawing(**wanted):
                 pass
 
-    def _repr_mimebundle_(self, **options: Any) -> Any:
-        data, metadata = mime_bundle(bytes(self._panel().image.value), self.figure.headline)
-        return super()._repr_mimebundle_(**options) | data, metadata
+    def _png(self) -> bytes:
+        return bytes(self._panel().image.value)  # drawn already
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} at step {self.step}, rank {self.rank}>"

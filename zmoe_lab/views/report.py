@@ -1,8 +1,6 @@
 """A trace as one HTML file that needs no network, no kernel and no script."""
 
-import base64
 import os
-from html import escape
 from pathlib import Path
 
 from zmoe_lab.checks import diagnose
@@ -10,7 +8,7 @@ from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views.catalog import VIEWS
 from zmoe_lab.views.findings import finding_html, place_of, summary_html
 from zmoe_lab.views.selection import as_trace
-from zmoe_lab.views.sheet import WIDTH, Picture
+from zmoe_lab.views.sheet import WIDTH, Picture, image_html
 
 _MOST_EVIDENCE = 6  # findings that get a picture of their own
 _PAGE = f"""<!doctype html>
@@ -26,7 +24,7 @@ _PAGE = f"""<!doctype html>
   nav {{ position: sticky; top: 0; background: Canvas; padding: 10px 0; border-bottom: 1px solid #8884 }}
   nav a {{ margin-right: 1.2em; white-space: nowrap }}
   h2 {{ scroll-margin-top: 3em }}
-  img {{ width: 100%; border: 1px solid #8884; border-radius: 6px; box-sizing: border-box }}
+  img {{ border: 1px solid #8884; border-radius: 6px; box-sizing: border-box }}
   article {{ margin: 10px 0 }}
   article summary {{ cursor: pointer; margin: 4px 14px }}
 </style>
@@ -35,8 +33,7 @@ _PAGE = f"""<!doctype html>
 
 
 def _image(picture: Picture) -> str:
-    data = base64.b64encode(picture.png()).decode()
-    return f'<img alt="{escape(picture.headline)}" src="data:image/png;base64,{data}">'
+    return image_html(picture.png(), picture.headline)
 
 
 def to_html(trace: TraceData, path: str | os.PathLike[str]) -> None:

@@ -7,6 +7,7 @@ is opaque, which keeps it readable in a dark theme, and no colour comes from mat
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from html import escape
 from typing import Any, Literal
 
 import numpy as np
@@ -48,6 +49,11 @@ class Picture(Figure):
 def mime_bundle(png: bytes, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """What a notebook stores for a picture: data and metadata."""
     return {"image/png": base64.b64encode(png).decode(), "text/plain": text}, {"image/png": {"width": WIDTH}}
+
+
+def image_html(png: bytes, headline: str) -> str:
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return f'<img alt="{escape(headline)}" src="{source}" style="width:100%;max-width:{WIDTH}px">'
 
 
 class Sheet:
