@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import zmoe_lab as zl
-from zmoe_lab.ranks import forkserver, job
+from zmoe_lab.ranks import job
 
 
 def failure(fn, ranks=3, device="cpu", **options):
@@ -145,9 +145,3 @@ def test_mismatched_sizes_are_explained_although_gloo_aborts():
 def test_a_launch_inside_a_rank_asks_for_the_main_guard():
     error = failure(lambda: zl.launch(int, ranks=1), ranks=1)
     assert 'if __name__ == "__main__":' in str(error)
-
-
-def test_a_killed_fork_server_is_replaced():
-    error = failure(lambda: (os.kill(os.getppid(), signal.SIGKILL), time.sleep(600)), ranks=1)
-    assert "the process that forked it was killed" in str(error)
-    assert forkserver._server[0].poll() is None

@@ -79,6 +79,13 @@ def test_interrupting_a_launch_leaves_only_the_fork_server(kernel):
     assert len(kernel.descendants()) == 1
 
 
+def test_a_killed_fork_server_is_replaced(kernel):
+    """Here, because this process's own server holds the ranks that other tests share."""
+    cell = "zl.launch(lambda: (os.kill(os.getppid(), 9), time.sleep(600)), ranks=1, device='cpu')"
+    assert "the process that forked it was killed" in kernel.run(cell)
+    assert kernel.run("print(zl.launch(int, ranks=1, device='cpu'))") == "Run([0])\n"
+
+
 def test_the_magic(kernel):
     kernel.run("solo = zl.Ranks(1, device='cpu')")
     for _ in range(2):
