@@ -23,14 +23,14 @@ from zmoe_lab.models import GPT, GPTConfig, Text
 text = Text()
 
 
-def train(steps, parts=None, optimizer="AdamW", lr=0.005):
+def train(steps, parts=None):
     torch.manual_seed(0)
     model = GPT(GPTConfig(text.vocab_size, context=32, width=32, layers=1, experts=4, ep_size=2))
     config = {
         "train_micro_batch_size_per_gpu": 4,
         "gradient_accumulation_steps": 2,
         "gradient_clipping": 0,
-        "optimizer": {"type": optimizer, "params": {"lr": lr}},
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.005}},
         "zero_optimization": {"stage": 2},
     }
     engine, *_ = zl.initialize(model=model, config=config, parts=parts)

@@ -76,8 +76,8 @@ course.say(f"""
 """)
 
 # %% [markdown]
-# This is what the engine gives a norm function: one **share** for the rank's dense parameters, and one for its
-# experts.
+# The pale part of each bar above is the part that other ranks count. This is what the engine gives a norm function:
+# one **share** for the rank's dense parameters, and one for its experts.
 
 # %%
 course.source("norm_share")

@@ -59,17 +59,18 @@ zl.views.norm_averaging(first.trace)
 # Name your suspect by its number, in quotes. Two suspects can fail at the same station, so look at *how* it fails.
 
 # %%
-guess = "6546"  # SOLUTION
+guess = first.case.name  # SOLUTION
 course.check("mystery", guess, first)
 
 # %% [markdown] tags=["solution"]
-# The dense gradients are right, and the experts' are too large by exactly `ep_size`. So they were divided by the
-# number of their holders. Dividing twice would have made them too small.
+# The verdict gives the evidence. Where a factor is wrong, its direction tells the suspects apart: experts that
+# were divided by the number of their holders are too large by exactly `ep_size`, and dividing twice makes them
+# too small.
 
 # %% [markdown]
 # ## Exercise: the second mystery
 #
-# This time, use the tables behind the pictures. They are plain pandas.
+# This time, use the tables behind the pictures. They are plain pandas. Here are two to start with.
 
 # %%
 second = zl.cases.mystery(seed=5)
@@ -79,12 +80,12 @@ second.trace.scaling.groupby(["step", "kind"]).ratio.agg(["min", "max"]).round(3
 second.trace.norms.query("step == 0")[["rank", "reported", "true", "limit", "clip_factor"]].round(4)
 
 # %%
-guess = "3816"  # SOLUTION
+guess = second.case.name  # SOLUTION
 course.check("mystery", guess, second)
 
 # %% [markdown] tags=["solution"]
-# The gradients are right, and the ranks report different norms. An average would be wrong too, but it would be
-# the same on all ranks. So each rank has counted only its own experts.
+# Where the gradients are right and the norm is not, ask whether the ranks agree. An average is wrong alike on all
+# of them. If they differ, each has counted something of its own, such as only its own experts.
 
 # %% [markdown]
 # ## Exercise: write a check

@@ -55,8 +55,7 @@ zl.read_config({**config, "gradient_acumulation_steps": 2})
 # ## A script, under `torchrun`
 #
 # `torchrun` is PyTorch's own launcher. It starts one copy of a script for each rank, on one machine or many. Two
-# lines of this script are there for the trace, and one saves a checkpoint. (Unlike `zl.launch`, `torchrun` listens
-# on a network port while it runs, so your firewall may ask. This job needs only your own machine.)
+# lines of this script are there for the trace, and one saves a checkpoint.
 
 # %%
 (folder / "config.json").write_text(json.dumps(config, indent=2))
@@ -80,11 +79,24 @@ recording.save("trace")
 engine.save_checkpoint("checkpoints")  # on every rank: each writes its own shards
 """
 (folder / "train.py").write_text(script)
+course.say(f"The script and its config are in `{folder}`.")
 
-# In a terminal: torchrun --nproc-per-node=2 train.py
-torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-local_only = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-done = subprocess.run([*torchrun, *local_only, "train.py"], cwd=folder, capture_output=True, text=True)
+# %% [markdown]
+# On a cluster you would now type `torchrun --nproc-per-node=2 train.py`. But the ranks find each other through a
+# **store**, a small server with no password, and `torchrun` opens it to the whole network. That will not do on a
+# shared Wi-Fi. So we first open a store that only this machine can reach, and `torchrun` takes that one.
+
+# %%
+torchrun = """
+import socket
+from torch.distributed import TCPStore, run
+
+listener = socket.create_server(("127.0.0.1", 0))
+host, port = listener.getsockname()
+store = TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+run.main([f"--master-addr={host}", f"--master-port={port}", "--nproc-per-node=2", "train.py"])
+"""
+done = subprocess.run([sys.executable, "-c", torchrun], cwd=folder, capture_output=True, text=True)
 assert done.returncode == 0, done.stderr
 
 trace = zl.load_trace(folder / "trace")

@@ -173,8 +173,11 @@ def test_a_wrong_guess_points_to_the_evidence_without_naming_the_fault():
     mystery = zl.cases.mystery(2)
     assert zl.course.check("mystery", f"#{mystery.case.name}", mystery).solved
     assert "not a suspect" in zl.course.check("mystery", "experts", mystery).hint
-    for guess in ("4957", "8475"):
+    view = next(
+        found.view for found in zl.diagnose(mystery.trace).findings if found.check == mystery.case.check
+    )
+    for guess in [name for name in mystery.suspects if name != mystery.case.name][:2]:
         verdict = zl.course.check("mystery", guess, mystery)
         assert not verdict.solved
-        assert "zl.views.gradient_scaling" in verdict.hint
+        assert f"zl.views.{view}" in verdict.hint
         assert mystery.case.name not in repr(verdict)
