@@ -1,53 +1,89 @@
-"""Run a notebook from a clean kernel, and note its time and memory."""
+"""Run a lesson's notebooks in a kernel of their own, and note what that took and opened."""
 
 import threading
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 import nbformat
 import psutil
-from nbclient import NotebookClient
+from jupyter_client import KernelManager
+from nbformat.v4 import output_from_msg
 
 
 @dataclass
 class Executed:
-    notebook: nbformat.NotebookNode
-    seconds: float
-    peak_bytes: int  # of the kernel and its ranks together, with shared pages counted once
+    """Figures are for the kernel and all its processes together, read once a second."""
+
+    outputs: list = field(default_factory=list)
+    seconds: float = 0
+    processor_seconds: float = 0
+    peak_bytes: int = 0  # with shared pages counted once
+    addresses: set = field(default_factory=set)  # that were listened on
 
     def texts(self):
         """Each output, as it was printed or in its plain form."""
-        outputs = [output for cell in self.notebook.cells for output in cell.get("outputs", ())]
-        return [output.get("text") or output.get("data", {}).get("text/plain", "") for output in outputs]
+        return [output.get("text") or output.get("data", {}).get("text/plain", "") for output in self.outputs]
 
     def verdicts(self):
         return [text for text in self.texts() if text.startswith("Exercise ")]
 
 
-def execute(path, folder):
-    """Runs it in `folder`. A cell that raises is an error."""
-    notebook = nbformat.read(path, as_version=4)
-    client = NotebookClient(
-        notebook, timeout=600, startup_timeout=120, resources={"metadata": {"path": folder}}
-    )
-    earlier, readings, done = set(psutil.Process().children(recursive=True)), [0], threading.Event()
+def execute(paths, folder):
+    """The first gets a clean kernel. Later ones find it reset, which saves importing torch twice more."""
+    # Not TCP, since another lesson's ranks could take a port between its being picked and opened.
+    manager = KernelManager(transport="ipc", ip=str(folder / "kernel"))
+    manager.start_kernel(cwd=str(folder))
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(120)
+        results = []
+        for path in paths:
+            with _watched(psutil.Process(manager.provisioner.pid)) as result:
+                for cell in nbformat.read(path, as_version=4).cells:
+                    if cell.cell_type == "code":
+                        _run(client, cell.source, result.outputs)
+            results.append(result)
+            _run(client, "get_ipython().reset(new_session=True)", [], store_history=False)
+        return results
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def _run(client, source, outputs, **options):
+    def keep(message):
+        if message["msg_type"] in ("stream", "display_data", "execute_result"):
+            outputs.append(output_from_msg(message))
+
+    reply = client.execute_interactive(source, output_hook=keep, timeout=240, **options)["content"]
+    assert reply["status"] == "ok", "\n".join([source, *reply.get("traceback", [])])
+
+
+@contextmanager
+def _watched(kernel):
+    result, done = Executed(), threading.Event()
 
     def watch():
         while not done.wait(1):
-            readings.append(sum(map(_bytes, set(psutil.Process().children(recursive=True)) - earlier)))
+            nbytes = seconds = 0
+            for process in (kernel, *kernel.children(recursive=True)):
+                with suppress(psutil.Error):
+                    seconds += sum(process.cpu_times()[:4])  # its own, and that of children that have ended
+                    memory = process.memory_full_info()
+                    nbytes += getattr(memory, "pss", memory.uss)
+                    result.addresses |= {
+                        s.laddr.ip for s in process.net_connections() if s.status == "LISTEN"
+                    }
+            result.peak_bytes = max(result.peak_bytes, nbytes)
+            result.processor_seconds = max(result.processor_seconds, seconds)
 
-    threading.Thread(target=watch, daemon=True).start()
-    start = time.monotonic()
+    watcher, start = threading.Thread(target=watch, daemon=True), time.monotonic()
+    watcher.start()
     try:
-        client.execute()
+        yield result
     finally:
+        result.seconds = time.monotonic() - start
         done.set()
-    return Executed(notebook, time.monotonic() - start, max(readings))
-
-
-def _bytes(process):
-    with suppress(psutil.Error):
-        memory = process.memory_full_info()
-        return getattr(memory, "pss", memory.uss)
-    return 0
+        watcher.join()

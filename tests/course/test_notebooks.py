@@ -1,7 +1,9 @@
-"""Every notebook, from a clean kernel to its end."""
+"""Every notebook, from its first cell to its last."""
 
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_address
 
 import pytest
 
@@ -43,25 +45,43 @@ SIGHTS = {
 }
 
 
-def variants():
-    """A lesson with no exercise is the same notebook twice, and runs once."""
-    for lesson in build.lessons():
-        yield pytest.param(lesson, True, id=f"{lesson.stem}-solution")
-        if "SOLUTION" in lesson.read_text():
-            yield pytest.param(lesson, False, id=f"{lesson.stem}-student")
+@pytest.fixture(scope="module")
+def executed(request, tmp_path_factory):
+    """Each selected lesson's solution and student notebook. Two lessons run at once: imports use one core."""
+    selected = [
+        item.callspec.params["lesson"] for item in request.session.items if item.module is request.module
+    ]
+    pool, futures = ThreadPoolExecutor(2), {}
+    for lesson in selected:
+        paths = [build.target(lesson, solved=True)]
+        if "SOLUTION" in lesson.read_text():  # or else they are the same notebook
+            paths.append(build.target(lesson, solved=False))
+        futures[lesson] = pool.submit(execute, paths, tmp_path_factory.mktemp(lesson.name[:2]))
+    yield futures
+    pool.shutdown(cancel_futures=True)
 
 
-@pytest.mark.parametrize(("lesson", "solved"), list(variants()))
-def test_a_notebook_runs_to_its_end(lesson, solved, tmp_path):
-    result = execute(build.target(lesson, solved), tmp_path)
-    print(f"{lesson.stem}: {result.seconds:.0f} s, {result.peak_bytes / 1e9:.1f} GB")  # shown with -s
+@pytest.mark.parametrize("lesson", build.lessons(), ids=lambda lesson: lesson.stem)
+def test_a_lesson_runs_to_its_end(lesson, executed):
+    results = executed[lesson].result()
+    solution = results[0]
+    print(  # shown with -s
+        f"{lesson.stem}: {solution.seconds:.0f} s, {solution.processor_seconds:.0f} s of processor time, "
+        f"{solution.peak_bytes / 1e9:.1f} GB"
+    )
+    assert solution.processor_seconds < 90  # unlike the clock, a busy machine does not run this up
+    for result, status in zip(results, ("solved", "not yet solved"), strict=False):
+        check(lesson, result, status)
+
+
+def check(lesson, result, status):
     exercises = re.findall(r'^course\.check\("(\w+)"', lesson.read_text(), re.MULTILINE)
-    status = "solved" if solved else "not yet solved"
     verdicts = result.verdicts()
     assert [text.splitlines()[0] for text in verdicts] == [
         f"Exercise {name}: {status}" for name in exercises
     ], verdicts
     assert result.peak_bytes < 4e9
+    assert [address for address in result.addresses if not ip_address(address).is_loopback] == []
     shown = "\n".join(result.texts())
     assert "Warning:" not in shown
     assert [sight for sight in SIGHTS.get(lesson.name[:2], ()) if sight not in shown] == []
