@@ -15,6 +15,7 @@ import urllib.error
 import urllib.request
 import venv
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -88,6 +89,20 @@ class Installation:
         return output
 
 
+@pytest.fixture(scope="module")
+def installed(sources, tmp_path_factory):
+    """Each installation with its demo's output. Two are made at once, since most of that uses one core."""
+
+    def install(folder, source, **variables):
+        installation = Installation(folder, source, **variables)
+        return installation, installation.demo()
+
+    with ThreadPoolExecutor(2) as pool:
+        made = {kind: pool.submit(install, tmp_path_factory.mktemp(kind), sources[kind]) for kind in sources}
+        folder = tmp_path_factory.mktemp("no_compiler")
+        yield made | {"no compiler": pool.submit(install, folder, sources["sdist"], CC="no-such-compiler")}
+
+
 def fetch(port, path):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(f"http://localhost:{port}{path}", timeout=30) as response:
@@ -111,9 +126,9 @@ def test_the_wheel_holds_every_file_of_the_package(clone, sources):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_the_demo_and_the_lessons_run(sources, kind, tmp_path):
-    installation = Installation(tmp_path, sources[kind])
-    assert "CPUAdam: torch" not in installation.demo()
+def test_the_demo_and_the_lessons_run(installed, kind):
+    installation, output = installed[kind].result()
+    assert "CPUAdam: torch" not in output
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -139,8 +154,7 @@ def test_the_demo_and_the_lessons_run(sources, kind, tmp_path):
     assert notebooks(installation.work / "course") == notebooks(REPOSITORY / "notebooks")
 
 
-def test_without_a_compiler_cpu_adam_falls_back_and_says_so(sources, tmp_path):
-    installation = Installation(tmp_path, sources["sdist"], CC="no-such-compiler")
-    output = installation.demo()
+def test_without_a_compiler_cpu_adam_falls_back_and_says_so(installed):
+    _, output = installed["no compiler"].result()
     assert "CPUAdam: torch" in output
     assert output.count("C code is not built") == 1
