@@ -11,7 +11,7 @@ from zmoe_lab import views
 from zmoe_lab.apps.trial import CHOICES, LABELS, Trial
 from zmoe_lab.ranks import RankError
 from zmoe_lab.tracing import Trace
-from zmoe_lab.views.sheet import Picture
+from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.still import WithStill
 
 

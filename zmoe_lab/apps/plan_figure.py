@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from zmoe_lab.views import style
+from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.plot import Plot
-from zmoe_lab.views.sheet import LEFT, RIGHT, Picture, Sheet
+from zmoe_lab.views.sheet import LEFT, RIGHT, Sheet
 from zmoe_lab.zero.formulas import KINDS
 
 STAGES = (0, 1, 2, 3)

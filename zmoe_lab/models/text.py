@@ -1,7 +1,6 @@
 """Text as character ids, in batches that differ from rank to rank."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -37,9 +36,6 @@ class Text:
         self, count: int, size: int = 8, context: int = 64, seed: int = 0, held_out: bool = False
     ) -> list[Tensor]:
         """`count` host tensors of shape [size, context + 1], from random places. Each rank gets others."""
-        return list(self._draw(count, size, context, seed, held_out))
-
-    def _draw(self, count: int, size: int, context: int, seed: int, held_out: bool) -> Iterator[Tensor]:
         ids = self._ids[self._split :] if held_out else self._ids[: self._split]
         if len(ids) <= context:
             needed = int((context + 1) / _HELD_OUT_SHARE)
@@ -48,8 +44,8 @@ class Text:
             )
         windows = ids.unfold(0, context + 1, 1)
         random = np.random.default_rng([seed, world.rank()])
-        for _ in range(count):
-            yield windows[torch.from_numpy(random.integers(len(windows), size=size))].long()
+        starts = (random.integers(len(windows), size=size) for _ in range(count))
+        return [windows[torch.from_numpy(batch)].long() for batch in starts]
 
     def encode(self, text: str) -> Tensor:
         if unknown := set(text) - set(self.characters):

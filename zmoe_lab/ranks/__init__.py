@@ -1,6 +1,6 @@
 """Start, talk to and stop rank processes."""
 
-from zmoe_lab.ranks.output import progress
+from zmoe_lab.ranks.bars import progress
 from zmoe_lab.ranks.pool import Ranks, launch
 from zmoe_lab.ranks.results import RankError, Run
 

@@ -159,10 +159,9 @@ def _odd_call(turn: Turn) -> tuple[int, str] | None:
     if not odd:
         return None
     others = [rank for rank in shapes if shapes[rank] == usual]
-    mine, theirs = entries[odd[0]], entries[others[0]]
-    return odd[
-        0
-    ], f"At {_group(mine)}, rank {odd[0]} called {_call(mine)} and {_name(others)} {_call(theirs)}."
+    rank = odd[0]
+    mine, theirs = entries[rank], entries[others[0]]
+    return rank, f"At {_group(mine)}, rank {rank} called {_call(mine)} and {_name(others)} {_call(theirs)}."
 
 
 def _absence(turn: Turn) -> tuple[int, str] | None:

@@ -1,25 +1,12 @@
 """Show what the ranks print, in the cell or terminal that started them."""
 
-import os
 import re
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, TypeVar
-
-from tqdm import tqdm
-
-T = TypeVar("T")
 
 BATCH_SECONDS = 0.25  # lines wait this long, so that those of one moment come out in rank order
 _CURSOR_UP = re.compile(r"\x1b\[A")  # nested tqdm bars send it, and it would overwrite another rank's line
-
-
-def progress(iterable: Iterable[T], description: str | None = None, **options: Any) -> "tqdm[T]":
-    """A tqdm bar over `iterable`. Among ranks, only rank 0 draws it. `options` are tqdm's."""
-    defaults = {"file": sys.stdout, "ncols": 80, "disable": os.environ.get("RANK", "0") != "0"}
-    return tqdm(iterable, description, **{**defaults, **options})
 
 
 class Console:

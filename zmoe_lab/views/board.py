@@ -9,8 +9,8 @@ from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views.catalog import VIEWS, name_of
 from zmoe_lab.views.findings import finding_html, place_of, summary_html
 from zmoe_lab.views.panels import Panel, Shell
+from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.selection import Selection, select
-from zmoe_lab.views.sheet import Picture
 
 _MOST_FINDINGS = 30
 

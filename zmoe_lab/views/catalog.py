@@ -8,9 +8,9 @@ from zmoe_lab.views import style
 from zmoe_lab.views.buckets import backward_pass, bucket_flushes, micro_batches
 from zmoe_lab.views.footprint import memory
 from zmoe_lab.views.norms import norm_averaging
+from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.scaling import gradient_scaling
 from zmoe_lab.views.selection import Selection, choose, where
-from zmoe_lab.views.sheet import Picture
 from zmoe_lab.views.timeline import shown_timelines, sites_of, sync_timeline
 from zmoe_lab.views.tokens import layers_of, routing
 

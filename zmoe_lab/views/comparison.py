@@ -9,9 +9,10 @@ import pandas as pd
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views import footprint, style
 from zmoe_lab.views.lanes import timelines
+from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.plot import Plot, span, step_span
 from zmoe_lab.views.selection import Selection, as_trace, describe, last_step, select, steps_of, where
-from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Picture, Sheet
+from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Sheet
 from zmoe_lab.views.style import BLUE, GREEN, MUTED, ORANGE, PINK, number
 
 _COLORS = (BLUE, ORANGE, GREEN, PINK)

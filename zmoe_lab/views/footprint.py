@@ -6,9 +6,10 @@ import pandas as pd
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import rank_list
 from zmoe_lab.views import style
+from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.plot import Plot, span
 from zmoe_lab.views.selection import Selection, select, where
-from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Picture, Sheet
+from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Sheet
 from zmoe_lab.views.style import GREY, INK, MEMORY, MUTED, size, tint
 from zmoe_lab.zero import formulas
 

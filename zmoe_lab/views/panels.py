@@ -9,8 +9,8 @@ import ipywidgets as widgets
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views import controls
 from zmoe_lab.views.catalog import VIEWS, name_of
+from zmoe_lab.views.picture import WIDTH, Picture
 from zmoe_lab.views.selection import Selection, last_step, ranks_of, select, steps_of
-from zmoe_lab.views.sheet import WIDTH, Picture
 from zmoe_lab.views.still import WithStill
 
 

@@ -7,8 +7,8 @@ from zmoe_lab.checks import diagnose
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views.catalog import VIEWS
 from zmoe_lab.views.findings import finding_html, place_of, summary_html
+from zmoe_lab.views.picture import WIDTH, Picture, image_html
 from zmoe_lab.views.selection import as_trace
-from zmoe_lab.views.sheet import WIDTH, Picture, image_html
 
 _MOST_EVIDENCE = 6  # findings that get a picture of their own
 _PAGE = f"""<!doctype html>

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from zmoe_lab.tables.data import TraceData
-from zmoe_lab.views.sheet import LEFT, RIGHT, Picture, Sheet
+from zmoe_lab.views.picture import Picture
+from zmoe_lab.views.sheet import LEFT, RIGHT, Sheet
 from zmoe_lab.views.style import count
 
 

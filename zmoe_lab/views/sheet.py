@@ -4,56 +4,26 @@ Every position is fixed and every label is fitted to its room, so nothing needs 
 is opaque, which keeps it readable in a dark theme, and no colour comes from matplotlib's settings.
 """
 
-import base64
-import io
 from collections.abc import Mapping, Sequence
-from html import escape
 from typing import Any, Literal
 
 import numpy as np
-from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.collections import PathCollection
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyBboxPatch, Polygon
 from matplotlib.path import Path
 from numpy.typing import ArrayLike
-from PIL import Image
 
 from zmoe_lab.views.lettering import Label, measure, shorten, wrap
+from zmoe_lab.views.picture import WIDTH, Picture
 from zmoe_lab.views.style import INK, MUTED, PAPER, RED, RULE, WASH
 
-WIDTH, LEFT, RIGHT = 1000, 24, 976
+LEFT, RIGHT = 24, WIDTH - 24
 TOP = 108  # where the drawing starts, under the headline
 _SHARPNESS = 1.5  # picture pixels per page pixel
 _BOX = np.array([Path.MOVETO, Path.LINETO, Path.LINETO, Path.LINETO, Path.CLOSEPOLY], dtype=np.uint8)
 
 Align = Literal["left", "center", "right"]
-
-
-class Picture(Figure):
-    """A figure that shows itself in a notebook, with or without pyplot."""
-
-    headline = ""
-
-    def png(self) -> bytes:
-        renderer, file = RendererAgg(*self.canvas.get_width_height(), self.dpi), io.BytesIO()
-        self.draw(renderer)
-        Image.fromarray(np.asarray(renderer.buffer_rgba())).convert("RGB").save(file, "png", compress_level=2)
-        return file.getvalue()
-
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        return mime_bundle(self.png(), self.headline)
-
-
-def mime_bundle(png: bytes, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What a notebook stores for a picture: data and metadata."""
-    return {"image/png": base64.b64encode(png).decode(), "text/plain": text}, {"image/png": {"width": WIDTH}}
-
-
-def image_html(png: bytes, headline: str) -> str:
-    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-    return f'<img alt="{escape(headline)}" src="{source}" style="width:100%;max-width:{WIDTH}px">'
 
 
 class Sheet:

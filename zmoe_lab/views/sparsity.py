@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from zmoe_lab.views import style
+from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.plot import Plot, span, step_span
-from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Picture, Sheet
+from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Sheet
 from zmoe_lab.views.style import BLUE, GREY, INK, MUTED, ORANGE, RULE, WASH
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import display
 
-from zmoe_lab.views.sheet import WIDTH, Picture, image_html, mime_bundle
+from zmoe_lab.views.picture import WIDTH, Picture, image_html, mime_bundle
 
 # The first rule hides the picture while its widget is on the page. The second hides JupyterLab's
 # complaint when it is not.

@@ -7,10 +7,11 @@ from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views import style
 from zmoe_lab.views.lanes import LANES, Timeline, timelines
 from zmoe_lab.views.lettering import measure, shorten
+from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.plot import Plot
 from zmoe_lab.views.replay import Replay
 from zmoe_lab.views.selection import Selection, choose, ranks_of, select, where
-from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Picture, Sheet
+from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Sheet
 from zmoe_lab.views.style import (
     BLUE,
     GREEN,

@@ -5,9 +5,10 @@ import pandas as pd
 
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views import style
+from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.plot import Plot, span, step_span
 from zmoe_lab.views.selection import Selection, choose, select, where
-from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Picture, Sheet
+from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Sheet
 from zmoe_lab.views.style import BLUE, GREY, INK, MUTED, ORANGE, PAPER, PINK, RED, WASH, count, percent, tint
 
 QUESTION = "Routing: where do tokens go?"

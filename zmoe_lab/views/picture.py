@@ -1,0 +1,38 @@
+"""A finished view, and its forms: a PNG, a notebook's output, an HTML image."""
+
+import base64
+import io
+from html import escape
+from typing import Any
+
+import numpy as np
+from matplotlib.backends.backend_agg import RendererAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+WIDTH = 1000  # pixels
+
+
+class Picture(Figure):
+    """A figure that shows itself in a notebook, with or without pyplot."""
+
+    headline = ""
+
+    def png(self) -> bytes:
+        renderer, file = RendererAgg(*self.canvas.get_width_height(), self.dpi), io.BytesIO()
+        self.draw(renderer)
+        Image.fromarray(np.asarray(renderer.buffer_rgba())).convert("RGB").save(file, "png", compress_level=2)
+        return file.getvalue()
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        return mime_bundle(self.png(), self.headline)
+
+
+def mime_bundle(png: bytes, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a notebook stores for a picture: data and metadata."""
+    return {"image/png": base64.b64encode(png).decode(), "text/plain": text}, {"image/png": {"width": WIDTH}}
+
+
+def image_html(png: bytes, headline: str) -> str:
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return f'<img alt="{escape(headline)}" src="{source}" style="width:100%;max-width:{WIDTH}px">'
