@@ -38,6 +38,7 @@ def contenders(work, mode):
     if mode == Mode(2):
         builders["DDP"] = partial(trainers.ddp, work)
         builders["no communication"] = partial(trainers.no_communication, work)
+        builders["no communication, then a barrier"] = partial(trainers.no_communication_in_step, work)
     if mode == Mode(3):
         builders["FSDP2"] = partial(trainers.fsdp2, work)
     return builders
@@ -70,7 +71,7 @@ def peak_megabytes(build):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--rows", type=int, nargs="*", default=range(len(ROWS)))
     parser.add_argument("--no-memory", action="store_true")
     args = parser.parse_args()

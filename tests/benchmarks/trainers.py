@@ -124,6 +124,17 @@ def no_communication(work):
     return _torch_step(*model_and_loss(work))
 
 
+def no_communication_in_step(work):
+    """The floor for any synchronous trainer: it sends nothing, but waits for the slower rank once."""
+    alone = no_communication(work)
+
+    def step():
+        alone()
+        dist.barrier()
+
+    return step
+
+
 def ddp(work):
     model, loss = model_and_loss(work)
     options = {"bucket_cap_mb": work.bucket * 4 / 2**20, "gradient_as_bucket_view": True}
