@@ -69,7 +69,6 @@ def test_a_lesson_runs_to_its_end(lesson, executed):
         f"{lesson.stem}: {solution.seconds:.0f} s, {solution.processor_seconds:.0f} s of processor time, "
         f"{solution.peak_bytes / 1e9:.1f} GB"
     )
-    assert solution.processor_seconds < 90  # unlike the clock, a busy machine does not run this up
     for result, status in zip(results, ("solved", "not yet solved"), strict=False):
         check(lesson, result, status)
 

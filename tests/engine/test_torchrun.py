@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -14,6 +13,16 @@ import zmoe_lab as zl
 from tests.engine import portable_script
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+# torchrun's own store listens on every interface, but it takes one that is already open on its port.
+TORCHRUN_ON_LOOPBACK = """
+import socket, sys
+from torch.distributed import TCPStore, run
+
+listener = socket.create_server(("127.0.0.1", 0))
+host, port = listener.getsockname()
+store = TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+run.main([f"--master-addr={host}", f"--master-port={port}", *sys.argv[1:]])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +31,8 @@ def expected(ranks):
 
 
 def test_one_host(expected, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    job = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    subprocess.run([*TORCHRUN, *job, portable_script.__file__, tmp_path / "curve"], check=True, timeout=200)
+    job = ["--nproc-per-node=2", portable_script.__file__, tmp_path / "curve"]
+    subprocess.run([sys.executable, "-c", TORCHRUN_ON_LOOPBACK, *job], check=True, timeout=200)
     assert json.loads((tmp_path / "curve").read_text()) == expected
 
 
