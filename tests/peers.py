@@ -41,16 +41,20 @@ def import_deepspeed(version=LATEST):
     os.environ["DS_ACCELERATOR"] = "cpu"
     # DeepSpeed compiles its CPUAdam on first use, with the ninja that lies beside this Python.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    if version.startswith("0.12."):
+    release = tuple(map(int, version.split(".")[:2]))
+    if release <= (0, 15):
+        os.environ.setdefault("LOCAL_SIZE", "1")  # or else it asks numactl
+    if release <= (0, 14):
         return _import_old_release()
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # saves a slow build
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch emulates it on any CPU
     return deepspeed
 
 
 def _import_old_release():
-    """Gives 0.12 what it expects of torch, NumPy and Intel's packages. No gradient arithmetic changes."""
+    """Gives 0.12 to 0.14 what they expect of torch, NumPy and Intel's packages. No arithmetic changes."""
     import numpy
     import torch
     from torch.distributed.elastic.agent.server import api
@@ -68,7 +72,8 @@ def _import_old_release():
         return [(name, [tensor for tensor in tensors if tensor.type() == name]) for name in names]
 
     deepspeed.get_accelerator()._communication_backend_name = "gloo"
-    deepspeed.runtime.engine.split_half_float_double_sparse = by_type
+    if deepspeed.__version__.startswith("0.12."):
+        deepspeed.runtime.engine.split_half_float_double_sparse = by_type
     # Its top-2 noise has no switch.
     deepspeed.moe.sharded_moe.gumbel_rsample = lambda shape, device: torch.zeros(shape)
     # gloo writes into views of a leaf.
