@@ -115,9 +115,8 @@ class Recorder:
         if event.phase == "backward":
             self.autograd.begin(event.micro, event.loss, self.weight(event.averaged))
             # A 16-bit loss rounds the seed, and so every gradient.
-            if event.loss is not None and dtype_name(event.loss.dtype) not in self.info.gradient_dtypes.split(
-                ","
-            ):
+            known = self.info.gradient_dtypes.split(",")
+            if event.loss is not None and dtype_name(event.loss.dtype) not in known:
                 self.info.gradient_dtypes += f",{dtype_name(event.loss.dtype)}"
         elif event.phase == "step":
             self._in_step = True
@@ -146,9 +145,8 @@ class Recorder:
         if not self.running:
             return
         end_us = self.timeline.now()
-        if (
-            threading.current_thread() is self._thread
-        ):  # stopping a profiler waits for the GPU, which may be stuck
+        # Stopping a profiler waits for the GPU, which may be stuck.
+        if threading.current_thread() is self._thread:
             self._gpu_times.stop(self.timeline.rows)
         with self.reading(), np.errstate(all="ignore"):
             rows = self.timeline.take_rows()

@@ -110,9 +110,8 @@ class Timeline:
             self._memory("flush")
 
     def _gathered(self, event: events.ParameterGathered) -> None:
-        if (
-            self._gathering and self._memory_often
-        ):  # one row for each collective, however many parameters it brings
+        # One row for each collective, however many parameters it brings.
+        if self._gathering and self._memory_often:
             self._gathering = False
             self._memory("gather")
 

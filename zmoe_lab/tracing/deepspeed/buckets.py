@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from zmoe_lab.events import BucketFilled, BucketFlushed, Kind
+from zmoe_lab.tracing.deepspeed.layout import shards_masters
 from zmoe_lab.tracing.deepspeed.patching import Patches
 from zmoe_lab.tracing.recorder import Recorder
 from zmoe_lab.tracing.sampling import Piece
@@ -30,7 +31,7 @@ class BucketWatcher:
         if any([patches.wrap(wrapper, name, self._around_flush) for name in _FLUSHES]):  # noqa: C419
             known = patches.wrap(wrapper, _FILL, self._around_fill)
         else:
-            plain = engine.zero_optimization_stage() == 0 or type(wrapper).__name__ == "BF16_Optimizer"
+            plain = not shards_masters(engine) or type(wrapper).__name__ == "BF16_Optimizer"
             known = plain and patches.wrap(engine, "allreduce_bucket", self._around_all_reduce)
         if not known:
             patches.lack("buckets", "the methods that fill and flush buckets have other names")

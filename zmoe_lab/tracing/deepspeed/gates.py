@@ -12,7 +12,10 @@ from zmoe_lab.tracing.recorder import Recorder
 
 
 def watch_gates(engine: Any, recorder: Recorder, patches: Patches) -> None:
-    for name, layer in moe_layers(engine):
+    layers = list(moe_layers(engine))
+    if recorder.info.ep_size and not layers:
+        patches.lack("routing", "the experts are not in a `deepspeed.moe` layer")
+    for name, layer in layers:
         observer = partial(_on_gate, recorder, name.removesuffix(".deepspeed_moe"), layer)
         recorder.source.undo.append(
             layer.gate.register_forward_hook(patches.guarded("routing", observer)).remove

@@ -32,11 +32,12 @@ def whole_parameters(engine: Any) -> list[Piece]:
         for param in layer.experts.parameters()
     }
     everyone = group_ranks(engine.data_parallel_group)
+    expert_groups = getattr(engine, "expert_data_parallel_group", None) or {}
     pieces = []
     for name, param in engine.module.named_parameters():
         kind, holders = "dense", everyone
-        if not getattr(param, "allreduce", True):
-            kind, holders = "expert", group_ranks(engine.expert_data_parallel_group[param.group_name])
+        if not getattr(param, "allreduce", True) and getattr(param, "group_name", None) in expert_groups:
+            kind, holders = "expert", group_ranks(expert_groups[param.group_name])
             if (local := _EXPERT.search(name)) and id(param) in first_expert:
                 name = _EXPERT.sub(str(int(local[0]) + first_expert[id(param)]), name, count=1)
         if len(holders) < dist.get_world_size() and (
@@ -81,6 +82,12 @@ def inner_optimizers(engine: Any) -> list[torch.optim.Optimizer]:
     return [one for one in found if isinstance(one, torch.optim.Optimizer)]
 
 
+def shards_masters(engine: Any) -> bool:
+    """Go by the wrapper, not by the stage: some releases give stage 1 the one that shards nothing."""
+    names = " ".join(kind.__name__ for kind in type(engine.optimizer).__mro__)
+    return "DeepSpeedZeroOptimizer" in names or "BF16_Optimizer" in names
+
+
 def _whole(piece: Piece, master: Tensor, offset: int) -> Piece:
     return replace(piece, stop=piece.numel, copies=len(piece.holders), master=master, offset=offset)
 
@@ -123,7 +130,7 @@ def _model_groups(
 
 def _flat_group(pieces: list[Piece], masters: list[Tensor], engine: Any) -> list[Piece]:
     """Below stage 3, a group's parameters are views of one flat buffer, and its master mirrors that."""
-    unsharded = "fp16" in type(engine.optimizer).__name__.lower() and not engine.zero_optimization_stage()
+    unsharded = not shards_masters(engine)
     if unsharded and [master.shape for master in masters] == [piece.shape for piece in pieces]:
         return [_whole(piece, master, 0) for piece, master in zip(pieces, masters, strict=True)]
     if len(masters) != 1:

@@ -19,7 +19,7 @@ class Patches:
     def lack(self, table: str, why: str) -> None:
         version = self._info.source_version
         self._info.lacks.setdefault(
-            table, f"The tracer does not know this part of DeepSpeed {version}: {why}."
+            table, f"The tracer cannot follow this part of DeepSpeed {version}: {why}."
         )
 
     def guarded(self, table: str, observer: Observer) -> Callable[..., None]:
@@ -29,7 +29,8 @@ class Patches:
                     observer(*args, **kwargs)
                 except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
                     self._broken.add(table)
-                    self.lack(table, f"{type(error).__name__}: {error}")
+                    ours = type(error) is LookupError  # raised by the adapter, in plain words
+                    self.lack(table, str(error) if ours else f"{type(error).__name__}: {error}")
 
         return run
 

@@ -21,6 +21,7 @@ from zmoe_lab.tracing.deepspeed.gates import watch_gates
 from zmoe_lab.tracing.deepspeed.memory import MemoryCounter
 from zmoe_lab.tracing.deepspeed.patching import Patches
 from zmoe_lab.tracing.recorder import Recorder
+from zmoe_lab.tracing.sampling import Piece
 from zmoe_lab.tracing.source import Source, dtype_name
 
 
@@ -31,9 +32,10 @@ class DeepSpeedSource(Source):
         super().__init__()
         self._engine = engine
         self.accelerator = device.select(engine.device)
-        self.info = _describe(engine, self.accelerator)
-        self._patches = Patches(self.info, self.undo)
         self.pieces = layout.whole_parameters(engine)
+        self.info = _describe(engine, self.accelerator, self.pieces)
+        self._patches = Patches(self.info, self.undo)
+        self._sharded = layout.shards_masters(engine)
         self._optimizers: list[torch.optim.Optimizer] = []
         self._patches.guarded("updates", self._find_masters)()
         self._memory = MemoryCounter(engine, self.pieces, self._optimizers)
@@ -42,7 +44,7 @@ class DeepSpeedSource(Source):
         self.fresh = engine.global_steps == engine.skipped_steps
         self._micro = engine.micro_steps % engine.gradient_accumulation_steps()
         self.mid_window = self._micro > 0 or any(piece.param.grad is not None for piece in self.pieces)
-        self._had_backward = self._updated = False
+        self._had_backward = self._updated = self._abandoned = False
         self._versions: dict[str, int] = {}  # of each `.grad` after backward, to notice the user's edits
         self._read: set[int] = set()  # the masters whose reduced gradient has been read in this step
 
@@ -69,11 +71,14 @@ class DeepSpeedSource(Source):
         patches.wrap(engine, "forward", self._around_forward)
         patches.wrap(engine, "backward", self._around_backward)
         patches.wrap(engine, "step", self._around_step)
+        for owner in (engine, engine.module, engine.optimizer):
+            patches.before(owner, "zero_grad", "edits", self._on_zero_grad)
         # At stages 1 to 3 the reduced gradient is flat and unclipped only for a moment, just before this.
-        if engine.zero_optimization_stage():
+        if self._sharded:
             patches.before(
                 engine.optimizer, "unscale_and_clip_grads", "unclipped gradients", self._before_clip
             )
+        patches.before(engine, "_take_model_step", "unclipped gradients", self._read_unsharded)
         for optimizer in self._optimizers:
             self.undo.append(
                 optimizer.register_step_pre_hook(patches.guarded("updates", self._before_update)).remove
@@ -91,6 +96,12 @@ class DeepSpeedSource(Source):
 
     def _on_edit(self, value: object, param: Tensor) -> None:
         self._recorder.on_event(GradientEdited(self._by_param[id(param)].name))
+
+    def _on_zero_grad(self, *_: object, **__: object) -> None:
+        """A backward pass, then this and no `step`, is a trial run or a rejected batch."""
+        promised_more = getattr(self._engine, "_is_gradient_accumulation_boundary", None) is False
+        if self._had_backward and not self._recorder.timeline.phase and not promised_more:
+            self._abandoned = True
 
     @contextmanager
     def _phase(self, phase: Phase, loss: Tensor | None = None, averaged: bool = True) -> Iterator[None]:
@@ -110,7 +121,9 @@ class DeepSpeedSource(Source):
         divides = getattr(self._engine, "scale_wrt_gas", None)
         # A caller such as Accelerate divides by the accumulation steps itself, and says so.
         averaged = kwargs.get("scale_wrt_gas", True) if divides is None else divides
-        self._had_backward = True
+        if self._abandoned:
+            self._recorder.autograd.discard_window()
+        self._had_backward, self._abandoned = True, False
         with self._phase("backward", loss, averaged):
             result = backward(loss, *args, **kwargs)
         self._versions = self._gradient_versions()
@@ -125,11 +138,11 @@ class DeepSpeedSource(Source):
         if not self._had_backward:  # `loss.backward()`, which newer releases allow
             seed = self._loss_scale() / engine.gradient_accumulation_steps()
             recorder.autograd.adopt(self._micro, seed, recorder.weight(averaged=True))
-        elif not engine.zero_optimization_stage():
+        elif not self._sharded:
             for name, version in self._gradient_versions().items():
                 if version != self._versions.get(name):
                     recorder.on_event(GradientEdited(name))
-        self._had_backward = False
+        self._had_backward = self._abandoned = False
         managed = getattr(engine, "managed_gradient_accumulation", lambda: True)()
         if managed and not engine.is_gradient_accumulation_boundary():
             self._micro += 1
@@ -137,7 +150,7 @@ class DeepSpeedSource(Source):
         with self._phase("step"):
             skipped, self._read, self._updated = engine.skipped_steps, set(), False
             recorder.claims.limit, recorder.claims.loss_scale = engine.gradient_clipping(), self._loss_scale()
-            if managed:  # or else gradients are reduced inside `step`
+            if managed:  # or else gradients are reduced inside `step`, and read in `_take_model_step`
                 self._patches.guarded("unclipped gradients", self._read_unsharded)()
             result = step(*args, **kwargs)
             # A GradScaler skips without the engine's knowing.
@@ -160,11 +173,10 @@ class DeepSpeedSource(Source):
             return float(wrapper.external_loss_scale)
         return float(getattr(wrapper, "loss_scale", None) or getattr(wrapper, "cur_scale", 1.0))
 
-    def _read_unsharded(self) -> None:
+    def _read_unsharded(self, *_: object, **__: object) -> None:
         """Without ZeRO's own optimizers, every rank holds the whole reduced gradient before the step."""
-        if not self._engine.zero_optimization_stage() or hasattr(
-            self._engine.optimizer, "fp32_groups_gradients"
-        ):
+        whole = not self._sharded or hasattr(self._engine.optimizer, "fp32_groups_gradients")
+        if whole and not self._read:
             owned = [piece for piece in self.pieces if piece.master is not None]
             grads = ((piece, getattr(piece.param, "_hp_grad", piece.param.grad)) for piece in owned)
             parts = [
@@ -224,21 +236,21 @@ def _number(value: Any) -> float:
     return math.nan if value is None else float(value)
 
 
-def _describe(engine: Any, accelerator: device.Accelerator) -> RunInfo:
+def _describe(engine: Any, accelerator: device.Accelerator, pieces: list[Piece]) -> RunInfo:
     def offloaded(settings: Any) -> bool:
         return settings is not None and getattr(settings.device, "value", settings.device) != "none"
 
-    stage = int(engine.zero_optimization_stage())
+    stage, everyone = int(engine.zero_optimization_stage()), dist.get_world_size(engine.data_parallel_group)
     dtypes = [*engine.get_data_types(), engine.communication_data_type]
     if getattr(engine, "torch_autocast_enabled", bool)():
         dtypes.append(engine.torch_autocast_dtype())
-    info = RunInfo(
+    return RunInfo(
         source="deepspeed",
         source_version=sys.modules["deepspeed"].__version__,
         device=accelerator.name,
         clock=accelerator.clock,
         stage=stage,
-        ep_size=max((layer.ep_size for _, layer in layout.moe_layers(engine)), default=None),
+        ep_size=max((everyone // len(one.holders) for one in pieces if one.kind == "expert"), default=None),
         accumulation_steps=engine.gradient_accumulation_steps(),
         dtype=dtype_name(dtypes[0]),
         gradient_dtypes=",".join(sorted({dtype_name(dtype) for dtype in dtypes if dtype})),
@@ -246,4 +258,3 @@ def _describe(engine: Any, accelerator: device.Accelerator) -> RunInfo:
         offload_param=stage == 3 and offloaded(engine.zero_offload_param()),
         overlap_comm=stage > 0 and bool(engine.zero_overlap_comm()),
     )
-    return info

@@ -102,15 +102,12 @@ class Rows:
             stream = wait.number("wait_on_stream" if "Event" in call.name else "stream")
         elif call in self._awaited:
             stream = self._awaited[call].number("stream")
+        name = self._streams.get(stream, "") if stream >= 0 else ""
         return {
             **self.calendar.at(call.start),
             **locate(call, self._stacks[call]),
             "op": call.name,
-            "stream": "all"
-            if "Device" in call.name
-            else self._streams.get(stream, "")
-            if stream >= 0
-            else "",
+            "stream": "all" if "Device" in call.name else name,
             "start_us": call.start,
             "duration_us": call.duration,
         }
