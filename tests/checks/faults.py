@@ -31,6 +31,10 @@ def averaged_norm(shares, device):
     return norm
 
 
+def scaled_norm(shares, device):
+    return 256 * global_norm(shares, device)
+
+
 def host_norm(shares, device):
     dist.all_reduce(shares[-1].squared, group=shares[-1].group)
 
@@ -177,6 +181,7 @@ def crash(engine):
 
 
 BF16 = make_config(dtype="bf16")
+FP16 = make_config(fp16={"enabled": True, "loss_scale": 256})
 TWICE = {"divisor": lambda world, ep, steps, expert: world * world * steps}
 
 # name: (scenario, the leading check, its step, words of its message)
@@ -197,6 +202,7 @@ ON_CPU = {
         0,
         "only its own experts",
     ),
+    "norm never unscaled": (with_part(FP16, norm=scaled_norm), "norm", 0, "still has the loss scale in it"),
     "middle micro-batches lost": (
         Scenario(make_config(accumulation=4), plant=lose_middle_micro_batches),
         "accumulation",
@@ -258,6 +264,21 @@ ON_CPU = {
         "expert 2 and 3",
     ),
     "crash": (Scenario(loop=crash, raises=(OSError,)), "unfinished", 1, "the disk is full"),
+}
+
+# These do not fit the rule of one fault, one error.
+OTHERS = {
+    "norm only reported scaled": with_part(
+        FP16, norm=scaled_norm, clip=lambda norm, limit: min(1, limit / (norm / 256 + 1e-6))
+    ),
+    "norm only reported halved": with_part(
+        norm=lambda *given: global_norm(*given) / 2,
+        clip=lambda norm, limit: min(1, limit / (2 * norm + 1e-6)),
+    ),
+    "two faults": Scenario(
+        engine={"parts": zl.Parts(divisor=lambda world, ep, steps, expert: 2 * world if expert else world)},
+        plant=before_send(lambda load, engine: load.bucket.kind == "dense" and lose_rank_1(load, engine)),
+    ),
 }
 
 ON_LAB = {

@@ -1,5 +1,6 @@
 """Each planted fault is named by the right check, at its first step, and by no other."""
 
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +8,7 @@ import torch.distributed as dist
 import zmoe_lab as zl
 from tests.checks import faults
 from tests.tracing.runs import Scenario, make_config, trace_all, train
+from zmoe_lab.tables.data import RunInfo, TraceData
 
 CASES = faults.ON_CPU | faults.ON_LAB
 WARNINGS = {"syncs", "bucket_fill", "expert_load", "memory_growth"}
@@ -14,7 +16,7 @@ WARNINGS = {"syncs", "bucket_fill", "expert_load", "memory_growth"}
 
 @pytest.fixture(scope="module")
 def traces():
-    on_cpu = trace_all({name: case[0] for name, case in faults.ON_CPU.items()}, ranks=4)
+    on_cpu = trace_all({name: case[0] for name, case in faults.ON_CPU.items()} | faults.OTHERS, ranks=4)
     on_lab = trace_all({name: case[0] for name, case in faults.ON_LAB.items()}, ranks=2, device="lab")
     return lambda name, **options: (on_lab if name in faults.ON_LAB else on_cpu)(name, **options)
 
@@ -41,6 +43,41 @@ def test_consequences_are_folded_into_their_cause(traces):
     assert [one.check for one in leading.consequences] == ["replicas"]
 
 
+def test_an_even_factor_is_not_folded_into_another_fault(traces):
+    direction, scale = zl.diagnose(traces("two faults")).errors
+    assert (direction.check, scale.check) == ("gradient_direction", "gradient_scale")
+    assert "All expert gradients are 0.5 times" in scale.message
+    assert "dense gradients are right" not in scale.message
+
+
+def test_a_norm_that_is_only_reported_with_the_loss_scale_is_a_warning(traces):
+    report = zl.diagnose(traces("norm only reported scaled"))
+    assert not report.errors, report
+    assert "times the loss scale" in report.findings[0].message
+    assert not zl.diagnose(traces("norm only reported scaled", ranks=[0])).errors
+
+
+def test_the_effect_of_a_wrong_norm_is_measured(traces):
+    report = zl.diagnose(traces("norm only reported halved"))
+    assert "Clipping still came out right" in report.errors[0].message
+    assert report.checks["clipping"].status == "passed"
+
+
+def test_a_scrambled_gradient_leaves_its_weights_unchecked(traces):
+    assert zl.diagnose(traces("bucket overwritten")).checks["accumulation"].status == "not checked"
+
+
+def test_buckets_bound_for_different_ranks_are_not_underfilled():
+    def status(groups):
+        flushes = pd.DataFrame(
+            {"group_ranks": groups, "reason": "full", "numel": 1, "capacity": 99, "step": 0}
+        )
+        trace = TraceData(RunInfo(source="deepspeed"), {"buckets": flushes})
+        return zl.diagnose(trace).checks["bucket_fill"].status
+
+    assert (status(["0,1", "0", "0,1"]), status(["0,1"] * 3)) == ("passed", "failed")
+
+
 def test_missing_ranks_are_not_checked_rather_than_passed(traces):
     report = zl.diagnose(traces("divided twice", ranks=[0, 1]))
     for check in ("gradient_scale", "gradient_direction", "accumulation", "norm", "replicas", "collectives"):
@@ -53,6 +90,18 @@ def test_missing_ranks_are_not_checked_rather_than_passed(traces):
 def test_a_fault_in_the_ranks_that_are_there_is_still_found(traces):
     leading = zl.diagnose(traces("experts divided by their holders", ranks=[0, 2])).findings[0]
     assert (leading.check, leading.ranks) == ("gradient_scale", (0, 2))
+
+
+@pytest.mark.parametrize("skipped", [False, True])
+def test_a_rank_that_died_with_its_last_step(skipped):
+    steps = pd.DataFrame({"rank": [0, 1, 1], "step": [0, 0, 1], "skipped": [False, False, skipped]})
+    ending = pd.DataFrame([{"rank": 1, "step": 2, "how": "raised", "error": "Connection reset by peer"}])
+    calls = steps.assign(op="all_reduce", group_ranks="0,1")
+    tables = {"steps": steps, "norms": steps, "endings": ending, "collectives": calls}
+    report = zl.diagnose(TraceData(RunInfo(world_size=2, ranks=[0, 1]), tables))
+    (finding,) = report.errors
+    assert ("rank 0 never left it" if skipped else "rank 0 died") in finding.message
+    assert report.checks["collectives"].status == "not checked"
 
 
 def keep_overflow_local(engine):

@@ -65,7 +65,7 @@ def test_an_unfinished_save_neither_mixes_with_the_last_whole_one_nor_replaces_i
     for file in tmp_path.iterdir():
         os.utime(file, (1, 1))
     save_parts(tmp_path, "new", [0, 1])
-    with pytest.warns(UserWarning, match="only rank 0, 1 of 4"):
+    with pytest.warns(UserWarning, match="only ranks 0, 1 of 4"):
         trace = load(tmp_path)
     note = trace.info.notes.pop()
     assert_same(trace, sample(range(4), 4, "old"))

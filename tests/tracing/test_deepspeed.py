@@ -68,6 +68,25 @@ def edit_gradient(engine, loss):
         weight.grad.clamp_(-1e-3, 1e-3)
 
 
+def try_a_batch_first(engine):
+    engine.backward(engine(batch(99)))
+    engine.zero_grad()
+    train(engine)
+
+
+def step_once(engine):
+    for number in range(2):
+        engine.backward(engine(batch(number)))
+    engine.step()
+
+
+def use_a_bias_once(engine):
+    for number in range(2):
+        engine.backward(engine(batch(number)))
+        engine.step()
+        engine.module.first.forward = lambda hidden: hidden @ engine.module.first.weight.T
+
+
 def rename_internals(engine):
     """Stand in for a future release: the same behaviour, with none of the known methods within reach."""
     real = engine.optimizer
@@ -115,11 +134,24 @@ HEALTHY = {
         }
         for stage in (0, 2, 3)
     },
+    "a trial batch": {"config": make_config(0, 2), "loop": try_a_batch_first},
+    "unmanaged accumulation": {
+        "config": make_config(0, 2, managed_gradient_accumulation=False),
+        "loop": step_once,
+    },
     "unknown internals": {"config": make_config(2, 2), "plant": rename_internals},
 }
 FAULTY = {
     "stage 0, MoE": {"config": make_config(0), "ep": 2},
     "stage 0, bf16": {"config": make_config(0, 2, dtype="bf16")},
+    "stage 0, fp16": {"config": make_config(0, fp16={"enabled": True, "loss_scale": 128})},
+    "stage 3, a trial batch": {"config": make_config(3), "loop": try_a_batch_first},
+    "idle at the end": {"config": make_config(2, 2, True), "loop": use_a_bias_once},
+    "a window that the config lacks": {"config": make_config(2), "loop": step_once},
+    "stage 3, the scale grows": {
+        "config": make_config(3, fp16={"enabled": True, "initial_scale_power": 8, "loss_scale_window": 1}),
+        "loop": partial(train, steps=3),
+    },
 }
 
 
@@ -144,6 +176,7 @@ def test_it_fills_the_same_tables(name):
     for table in ("steps", "phases", "fills", "buckets", "collectives", "scaling", "norms", "memory"):
         assert len(trace.tables[table]), table
     assert trace.routing.empty == ("ep" not in HEALTHY[name])
+    assert trace.info.ep_size == HEALTHY[name].get("ep")
     assert trace.buckets["end_us"].notna().all()
     flushed = trace.buckets.query("rank == 3 and step == 1 and micro == 1")["members"]
     assert sorted("\n".join(flushed).split("\n")) == sorted(trace.parameters.query("rank == 3")["parameter"])
@@ -171,6 +204,39 @@ def test_stage_0_in_bf16_counts_a_dummy_step():
     (finding,) = zl.diagnose(latest()("stage 0, bf16")).errors
     assert (finding.check, finding.step) == ("update", 0)
     assert "that of step 2, but this is update 1" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("name", "check", "words"),
+    [
+        ("stage 0, fp16", "gradient_scale", "a loss scale that backward never put in"),
+        ("stage 3, a trial batch", "gradient_direction", "thrown away with `zero_grad`"),
+        ("idle at the end", "gradient_scale", "last micro-batch did not use them"),
+        ("a window that the config lacks", "accumulation", "2 micro-batches where the config says 1"),
+        ("stage 3, the scale grows", "norm", "the next step's loss scale, 512"),
+    ],
+)
+def test_the_leading_finding_names_the_cause(name, check, words):
+    report = zl.diagnose(latest()(name))
+    assert report.errors[0].check == check, str(report)
+    assert words in report.errors[0].message
+
+
+def test_0_17_6_loses_or_keeps_whole_gradients():
+    traces = traces_of(
+        "0.17.6",
+        2,
+        {
+            "stage 2": {"config": make_config(2, 3)},
+            "stage 0": {"config": make_config(0, dtype="bf16"), "ep": 2},
+            "stage 1": {"config": make_config(1, dtype="bf16", **FP32_SUMS)},  # its wrapper shards nothing
+        },
+    )
+    assert "weights 0, 0, 1" in zl.diagnose(traces("stage 2")).errors[0].message
+    found = {finding.check: finding.message for finding in zl.diagnose(traces("stage 0")).errors}
+    assert "times that of step 0" in found["accumulation"]
+    assert "the dense gradients alone" in found["norm"]
+    assert [finding.check for finding in zl.diagnose(traces("stage 1")).errors] == ["update"]
 
 
 def test_0_18_9_loses_micro_batches_under_offload():

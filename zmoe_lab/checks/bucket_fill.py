@@ -15,8 +15,10 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     queue = ["rank", "step", "micro"] + (
         [] if evidence.trace.info.source == "deepspeed" else ["kind", "group_ranks"]
     )
-    following = rows.groupby(queue)["numel"].shift(-1)
-    early = rows[(rows["reason"] == "full") & (rows["numel"] + following <= rows["capacity"])]
+    following = rows.groupby(queue)[["numel", "group_ranks"]].shift(-1)
+    fits = rows["numel"] + following["numel"] <= rows["capacity"]
+    # A bucket may also have to leave because the next gradient goes to other ranks.
+    early = rows[(rows["reason"] == "full") & fits & (following["group_ranks"] == rows["group_ranks"])]
     early = early[early.groupby(queue)["numel"].transform("size") >= 2]  # one may be a change of type
     if early.empty:
         return

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from zmoe_lab.checks.engine_norm import clip_factor, engine_norms
 from zmoe_lab.checks.finding import (
     Finding,
     NotCheckedError,
@@ -20,19 +21,21 @@ from zmoe_lab.tables.rounding import norm_tolerance
 def check(evidence: Evidence) -> Iterator[Finding]:
     trace = evidence.trace
     need(trace, "norms", otherwise="No optimizer step was recorded.")
-    rows = trace.norms
+    rows = engine_norms(trace)
     # Against the engine's own norm where there is one: whether that is right is the `norm` check's matter.
-    norm = rows["reported"].fillna(rows["true"])
-    wanted = (rows["limit"] / (norm + 1e-6)).clip(upper=1).where(rows["limit"] > 0, 1.0)
-    rows = rows.assign(norm=norm, wanted=wanted)
+    norm = rows["claimed"].fillna(rows["true"])
+    rows = rows.assign(norm=norm, wanted=clip_factor(rows["limit"], norm))
     rows = rows[np.isfinite(rows["wanted"]) & np.isfinite(rows["clip_factor"]) & ~np.isinf(rows["norm"])]
     if rows.empty:
         need_all_ranks(trace)
-        raise NotCheckedError("No step showed what the optimizer took in.")
-    slack = (norm_tolerance(trace.info) + (2e-6 / (rows["norm"] + 1e-6)).where(rows["wanted"] < 1, 0)) * rows[
-        "wanted"
+        raise NotCheckedError(trace.info.lacks.get("updates", "No step showed what the optimizer took in."))
+    slack = norm_tolerance(trace.info) + (2e-6 / (rows["norm"] + 1e-6)).where(rows["wanted"] < 1, 0)
+    # The factor that the true norm calls for is right too, whatever the engine reports.
+    truly = clip_factor(rows["limit"], rows["true"])
+    wrong = rows[
+        ((rows["clip_factor"] - rows["wanted"]).abs() > slack * rows["wanted"])
+        & ~((rows["clip_factor"] - truly).abs() <= slack * truly)
     ]
-    wrong = rows[(rows["clip_factor"] - rows["wanted"]).abs() > slack]
     if wrong.empty:
         return
     step, bad = first_step(wrong)
@@ -49,9 +52,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         message += "Multiply by the smaller of 1 and limit / norm"
     else:
         message += "although clipping is off. Pass the gradient on as it is"
-    scales = trace.steps.loc[trace.steps["step"] == step, "loss_scale"]
-    if (scales > 1).any():
+    if row["loss_scale"] > 1:
         message += (
-            f", and divide by the loss scale that backward used ({scales.max():g}), not by the next one"
+            f", and divide by the loss scale that backward used ({row['loss_scale']:g}), not by the next one"
         )
     yield Finding("clipping", "error", step, ranks_of(bad), f"{message}.{again(wrong)}", "norm_averaging")

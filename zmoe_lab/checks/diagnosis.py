@@ -5,7 +5,7 @@ from importlib import import_module
 
 import numpy as np
 
-from zmoe_lab.checks.finding import Finding, NotCheckedError, need_all_ranks
+from zmoe_lab.checks.finding import Finding, NotCheckedError, need_all_ranks, need_last_step
 from zmoe_lab.checks.report import Outcome, Report
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence
@@ -69,6 +69,7 @@ def diagnose(trace: TraceData) -> Report:
                 found = list(module.check(evidence))
             if not found and name in _ACROSS_RANKS:
                 need_all_ranks(trace)
+                need_last_step(trace)
         except NotCheckedError as why:
             outcomes[name] = Outcome("not checked", str(why))
             continue
@@ -91,6 +92,7 @@ def _fold(findings: list[Finding]) -> list[Finding]:
         for place, cause in enumerate(leading):
             if (
                 cause.severity == "error"
+                and not finding.standalone
                 and finding.check in CHECKS[cause.check]
                 and cause.step <= finding.step
             ):

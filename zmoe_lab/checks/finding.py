@@ -1,7 +1,7 @@
 """What a check says, and the words that the checks share."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import pandas as pd
@@ -21,6 +21,7 @@ class Finding:
     message: str
     view: str = ""  # the function of `zl.views` that shows it best, if any does
     consequences: tuple["Finding", ...] = ()  # what other checks found that this one explains
+    standalone: bool = field(default=False, repr=False)  # too regular to follow from another fault
 
 
 class NotCheckedError(Exception):
@@ -37,6 +38,17 @@ def need(trace: TraceData, *tables: str, otherwise: str) -> None:
 def need_all_ranks(trace: TraceData) -> None:
     if missing := sorted(set(range(trace.info.world_size or 0)) - set(trace.info.ranks)):
         raise NotCheckedError(f"It needs every rank, and the trace lacks {name_ranks(missing)}.")
+
+
+def vanished_ranks(trace: TraceData) -> list[int]:
+    """In a run that broke, those whose process died before it could write its last step."""
+    broke = (trace.endings["how"] != "stopped").any()
+    return sorted(set(trace.info.ranks) - set(trace.endings["rank"])) if broke else []
+
+
+def need_last_step(trace: TraceData) -> None:
+    if vanished := vanished_ranks(trace):
+        raise NotCheckedError(f"The step in which the run broke was lost with {name_ranks(vanished)}.")
 
 
 def need_peers(trace: TraceData) -> None:

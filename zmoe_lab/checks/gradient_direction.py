@@ -26,6 +26,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     elements = elements[elements["tensor"].isin(evidence.names.get_indexer(rows["parameter"]))]
     elements = elements.assign(error=(elements["reduced"] - elements["wanted"]).abs())
     elements = elements[elements["error"] > elements["noise"]]
+    passes = evidence.trace.backwards
     if (weights := fit_sources(evidence, step, rows["parameter"], "rank")) is not None:
         message += (
             f"The gradients of {name_ranks(weights.index)} arrive with weights {spell_weights(weights)}, "
@@ -36,12 +37,19 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             "Each rank's optimizer got that rank's own gradient alone. Sum the buffer that it reads over "
             "the ranks."
         )
+    elif passes.loc[passes["step"] == step, "micro"].min() > 0:
+        message += (
+            "An earlier backward pass of this window was thrown away with `zero_grad`, which does not clear "
+            "what ZeRO has reduced already. Decide before `backward` whether to use a batch."
+        )
     else:
         for worst in elements.nlargest(1, "error").to_dict("records"):
             message += (
                 f"On rank {worst['rank']}, element {worst['index']} of {evidence.names[worst['tensor']]} is "
                 f"{worst['reduced']:.4g} instead of {worst['wanted']:.4g}. "
             )
+        if (rows["kind"] == "expert").all() and (evidence.trace.info.ep_size or 1) > 1:
+            message += "Only experts are affected: sum each over the ranks that hold it, and no others. "
         message += (
             "Look for a bucket that is reused before its collective ends, a wrong offset into a flat buffer, "
             "or a sum that was never made."

@@ -13,8 +13,6 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     trace = evidence.trace
     need(trace, "norms", otherwise="No optimizer step was recorded.")
     rows = trace.norms.merge(trace.steps, on=["rank", "step"])
-    if not (rows["device"] != "").any() and trace.weights.empty:
-        raise NotCheckedError("Neither gradients nor weights were recorded.")
     applied = rows[(rows["device"] != "") & ~np.isfinite(rows["share_sq"]) & ~rows["skipped"]]
     # A rank that stopped inside the step counts only if its optimizer had run.
     ran = trace.updates.dropna(subset=["master_after", "consumed"], how="all")
@@ -45,3 +43,5 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             "checkpoint, and check the learning rate and the optimizer's eps."
         )
         yield Finding("non_finite", "error", step, ranks_of(bad), message)
+    elif not ((rows["device"] != "") | rows["skipped"]).any():
+        raise NotCheckedError(trace.info.lacks.get("updates", "No reduced gradient was recorded."))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from zmoe_lab.checks.engine_norm import clip_factor, engine_norms
 from zmoe_lab.checks.finding import (
     Finding,
     NotCheckedError,
@@ -18,48 +19,64 @@ from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence, rank_list
 from zmoe_lab.tables.rounding import gradient_rounding, norm_tolerance
 
+_ADVICE = "Add up squares so that each element counts once, over all ranks, and take the root last."
+
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     trace = evidence.trace
     need(trace, "norms", otherwise="No optimizer step was recorded.")
     need_all_ranks(trace)
-    rows, tolerance = trace.norms, norm_tolerance(trace.info)
+    rows, tolerance = engine_norms(trace), norm_tolerance(trace.info)
     rows = rows[np.isfinite(rows["true"])]
     # An engine that keeps its norm to itself gives it away whenever it clips.
     clipped = (rows["limit"] > 0) & rows["clip_factor"].between(0, 1 - tolerance, inclusive="neither")
     rows = rows.assign(
-        used=rows["reported"].fillna((rows["limit"] / rows["clip_factor"] - 1e-6).where(clipped))
+        used=rows["claimed"].fillna((rows["limit"] / rows["clip_factor"] - 1e-6).where(clipped))
     )
     rows = rows[rows["used"].notna()]
     if rows.empty:
-        raise NotCheckedError(
-            "No step has both a finite gradient and a norm that the engine reported or clipped by."
-        )
+        why = "No step has both a finite gradient and a norm that the engine reported or clipped by."
+        raise NotCheckedError(trace.info.lacks.get("updates", why))
     slack = tolerance * rows["true"] + 2e-6 * rows["reported"].isna() + gradient_rounding(trace.info).absolute
     wrong = rows[(rows["used"] - rows["true"]).abs() > slack]
-    if wrong.empty:
-        return
-    step, bad = first_step(wrong)
-    now = rows[rows["step"] == step]
-    low, high, true = now["used"].min(), now["used"].max(), now["true"].iloc[0]
-    if high - low > tolerance * true:
+    if not wrong.empty:
+        step, bad = first_step(wrong)
+        now = rows[rows["step"] == step]
+        cause = _wrong_loss_scale(trace, now, tolerance) or _suspect(trace, now, tolerance)
+        message = _describe(now, tolerance) + _effect(now, tolerance) + cause
+        yield Finding("norm", "error", step, ranks_of(bad), message + again(wrong), "norm_averaging")
+    elif rows["scaled"].any():
+        step, bad = first_step(rows[rows["scaled"]])
+        row = bad.iloc[0]
         message = (
-            f"The ranks disagree on the gradient norm: from {low:.4g} to {high:.4g}, where the truth is "
-            f"{true:.4g}. "
+            f"The engine reports a gradient norm of {row['reported']:.4g}, which is the true "
+            f"{row['true']:.4g} times the loss scale. Divide it by that scale before you log it or act on it."
         )
-    else:
-        verb = "reports" if now["reported"].notna().all() else "clips by"
-        message = f"The engine {verb} a gradient norm of {high:.4g} where the truth is {true:.4g}. "
-    limit = now["limit"].iloc[0]
-    if limit > 0 and max(high, true) > limit and true > 0:
-        used = now["used"].iloc[int(np.argmax((now["used"] - true).abs()))]
-        message += (
-            f"Clipping therefore leaves the gradient {max(true, limit) / max(used, limit):.3g} times what it "
-            "should be. "
+        yield Finding("norm", "warning", step, ranks_of(bad), message, "norm_averaging")
+
+
+def _describe(now: pd.DataFrame, tolerance: float) -> str:
+    low, high, true = now["used"].min(), now["used"].max(), now["true"].iloc[0]
+    unscaled = ", once the loss scale is taken out," if now["scaled"].any() else ""
+    if high - low > tolerance * true:
+        return (
+            f"The ranks disagree on the gradient norm: from {low:.4g} to {high:.4g}{unscaled or ','} where "
+            f"the truth is {true:.4g}. "
         )
-    message += _suspect(trace, now, tolerance)
-    message += "Add up squares so that each element counts once, over all ranks, and take the root last."
-    yield Finding("norm", "error", step, ranks_of(bad), message + again(wrong), "norm_averaging")
+    verb = "reports" if now["reported"].notna().all() else "clips by"
+    return f"The engine {verb} a gradient norm of {high:.4g}{unscaled} where the truth is {true:.4g}. "
+
+
+def _effect(now: pd.DataFrame, tolerance: float) -> str:
+    """What clipping then did, as measured: an engine need not clip by the norm that it reports."""
+    right, implied = (clip_factor(now["limit"], now[norm]) for norm in ("true", "used"))
+    if not ((implied / right - 1).abs() > tolerance).any():
+        return ""
+    factors = (now["clip_factor"].fillna(implied) / right).to_numpy()
+    worst = factors[np.argmax(np.abs(factors - 1))]
+    if abs(worst - 1) <= tolerance:
+        return "Clipping still came out right in this step. "
+    return f"Clipping therefore leaves the gradient {worst:.3g} times what it should be. "
 
 
 def _suspect(trace: TraceData, now: pd.DataFrame, tolerance: float) -> str:
@@ -84,8 +101,22 @@ def _suspect(trace: TraceData, now: pd.DataFrame, tolerance: float) -> str:
     errors = {text: np.max(np.abs(now["used"] - value)) for text, value in formulas.items()}
     best = min(errors, key=lambda text: errors[text])
     if errors[best] <= 0.2 * tolerance * now["used"].max():
-        return f"That is {best}. "
+        return f"That is {best}. {_ADVICE}"
     edits = trace.edits
     if ((edits["what"] == "gradient") & (edits["step"] == now["step"].iloc[0])).any():
-        return "A gradient was edited in this step, so the norm may date from before the edit. "
+        return f"A gradient was edited in this step, so the norm may date from before the edit. {_ADVICE}"
+    return _ADVICE
+
+
+def _wrong_loss_scale(trace: TraceData, now: pd.DataFrame, tolerance: float) -> str:
+    scale, steps = now["loss_scale"].iloc[0], trace.steps
+    following = steps.loc[steps["step"] == now["step"].iloc[0] + 1, "loss_scale"].max()
+    factors = {
+        "still has the loss scale in it": scale,
+        "was divided by the loss scale twice": 1 / scale,
+        f"was divided by the next step's loss scale, {following:g}": scale / following,
+    }
+    for text, factor in factors.items():
+        if np.allclose(now["used"], factor * now["true"], rtol=tolerance, atol=0):
+            return f"It {text}. Divide it once, by the scale that backward used ({scale:g})."
     return ""

@@ -8,6 +8,8 @@ from zmoe_lab.checks.finding import Finding, again, first_step, need, ranks_of
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.words import count, name_ranks
 
+_SHARE = "Share the overflow flag between all ranks before deciding."
+
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     trace = evidence.trace
@@ -27,11 +29,23 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         message = (
             f"The ranks disagree on skipping: {name_ranks(skippers['rank'])} skipped this step, while "
             f"{name_ranks(others['rank'])} applied it. Their weights and collectives part ways from here. "
-            "Share the overflow flag between all ranks before deciding."
+            f"{_SHARE}"
         )
         yield Finding(
             "skipped_steps", "error", step, ranks_of(rows[rows["step"] == step]), message, "norm_averaging"
         )
+        return
+
+    # One that does not skip may get stuck in its very next collective, before its optimizer can show it.
+    last = int(skipped["step"].max())
+    through = skipped[(skipped["step"] == last) & ~skipped["unfinished"]]
+    stuck = set(trace.info.ranks) - set(skipped.loc[skipped["step"] == last, "rank"])
+    if stuck and len(through) and (trace.endings["how"] != "stopped").any():
+        message = (
+            f"The ranks seem to disagree on skipping: {name_ranks(through['rank'])} skipped this step and "
+            f"went on, while {name_ranks(stuck)} never left it. {_SHARE}"
+        )
+        yield Finding("skipped_steps", "error", last, tuple(trace.info.ranks), message, "norm_averaging")
         return
 
     if len(needless := skipped[np.isfinite(skipped["true"])]):

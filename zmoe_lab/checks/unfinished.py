@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from zmoe_lab.checks.finding import Finding, need, ranks_of
+from zmoe_lab.checks.finding import Finding, need, ranks_of, vanished_ranks
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.words import name_ranks
 
@@ -27,6 +27,11 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         message = f"On {name_ranks(same['rank'])} the run was interrupted {where}."
         for call in trace.collectives[trace.collectives["rank"] == row["rank"]].tail(1).to_dict("records"):
             message += f" The last collective of rank {row['rank']} was {call['op']} at {call['site']}."
+    if own.empty and (vanished := vanished_ranks(trace)):
+        message = (
+            f"The process of {name_ranks(vanished)} died without a word: it was killed, ran out of memory, "
+            f"or was aborted in a collective whose sizes did not match. {message}"
+        )
     yield Finding(
         "unfinished", "error" if len(raised) else "warning", int(row["step"]), ranks_of(same), message
     )

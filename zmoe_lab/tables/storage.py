@@ -20,9 +20,7 @@ from zmoe_lab.tables import archive, limits
 from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.tables.joining import join
 from zmoe_lab.tables.limits import TraceError
-from zmoe_lab.tables.words import spell_ranks
-
-__all__ = ["holds_trace", "join", "load", "save"]
+from zmoe_lab.tables.words import name_ranks
 
 _NAME = re.compile(r"trace-(?P<id>[0-9a-f]{16})(?:-rank(?P<rank>[0-9]{1,9})-of-(?P<parts>[0-9]{1,9}))?\.zip")
 
@@ -84,8 +82,8 @@ def load(path: str | os.PathLike[str]) -> TraceData:
     trace = _read(chosen)
     if chosen is not newest:
         note = (
-            f"This is the last whole trace in its folder. A later save was not finished: only rank "
-            f"{spell_ranks(sorted(newest.files))} of {newest.parts} wrote a part. To see that one, "
+            f"This is the last whole trace in its folder. A later save was not finished: only "
+            f"{name_ranks(newest.files)} of {newest.parts} wrote a part. To see that one, "
             f"open {newest.files[min(newest.files)].name}."
         )
         trace.info.notes.append(note)
