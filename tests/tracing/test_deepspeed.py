@@ -222,6 +222,19 @@ def test_the_leading_finding_names_the_cause(name, check, words):
     assert words in report.errors[0].message
 
 
+def test_0_18_3_scales_inside_the_graph():
+    def loop(share, **options):
+        return partial(train, backward=lambda engine, loss: engine.backward(loss * share, **options))
+
+    loops = {"plain": train, "loss made outside": loop(5), "caller divides": loop(1 / 3, scale_wrt_gas=False)}
+    traces = traces_of(
+        "0.18.3", 2, {name: {"config": make_config(2, 3), "loop": loops[name]} for name in loops}
+    )
+    assert not zl.diagnose(traces("plain")).errors + zl.diagnose(traces("loss made outside")).errors
+    (finding,) = zl.diagnose(traces("caller divides")).errors
+    assert "All dense gradients are 0.333 times" in finding.message
+
+
 def test_0_17_6_loses_or_keeps_whole_gradients():
     traces = traces_of(
         "0.17.6",

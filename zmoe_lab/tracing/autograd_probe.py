@@ -17,7 +17,13 @@ class _Pass:
     weight: float = np.nan
     loss: Tensor | float = np.nan
     seed: Tensor | float = np.nan  # the gradient that arrived at the user's loss
+    factors: list[Tensor] = field(default_factory=list)  # by which the engine scaled it further down
     gradients: Reading = field(default_factory=Reading)
+
+    def scale(self) -> np.float64:
+        """All that the engine multiplied the loss by. An output whose gradient is zero shows no factor."""
+        factor = next((x for x in map(float, self.factors) if np.isfinite(x)), 1.0)
+        return np.float64(float(self.seed) * factor)
 
 
 class AutogradProbe:
@@ -25,6 +31,7 @@ class AutogradProbe:
         self._watchlist = watchlist
         self._hooks: dict[str, RemovableHandle] = {}
         self._seed_hook: RemovableHandle | None = None
+        self._loss_id = 0
         self._open = _Pass()  # also catches gradients outside the engine's backward, which `begin` drops
         self._passes: list[_Pass] = []
         self.watch()
@@ -45,7 +52,7 @@ class AutogradProbe:
         self._open = _Pass(micro, weight)
         if loss is not None and loss.requires_grad and loss.numel() == 1:
             self._open.loss = readable(loss).clone()
-            self._seed_hook = loss.register_hook(self._on_seed)
+            self._seed_hook, self._loss_id = loss.register_hook(self._on_seed), id(loss)
 
     def end(self) -> None:
         if self._seed_hook is not None:
@@ -58,6 +65,13 @@ class AutogradProbe:
         if self._open.gradients:
             self._open.micro, self._open.seed, self._open.weight = micro, seed, weight
             self.end()
+
+    def scaled_on_the_way(self, tensor: Tensor | None, before: Tensor, after: Tensor) -> None:
+        """The engine scaled the gradient at this tensor. At the loss itself, the seed shows that already."""
+        if self._seed_hook is not None and id(tensor) != self._loss_id and before.numel():
+            largest = readable(before).abs().argmax()
+            old, new = (readable(one).take(largest).double() for one in (before, after))
+            self._open.factors.append(new / old)
 
     def discard_window(self) -> None:
         self._passes = []
@@ -83,13 +97,11 @@ class AutogradProbe:
     def _write(self, passes: list[_Pass], rows: Rows) -> None:
         for micro in sorted({one.micro for one in passes}):
             own = [one for one in passes if one.micro == micro]
-            values = sum(
-                one.gradients.total(len(self._watchlist)) / np.float64(float(one.seed)) for one in own
-            )
+            values = sum(one.gradients.total(len(self._watchlist)) / one.scale() for one in own)
             samples = np.flatnonzero(values)
             rows.extend("gradients", micro=micro, sample=samples, value=np.asarray(values)[samples])
             loss = sum(float(one.loss) for one in own)
-            rows.add("backwards", micro=micro, loss=loss, seed=float(own[-1].seed), weight=own[-1].weight)
+            rows.add("backwards", micro=micro, loss=loss, seed=own[-1].scale(), weight=own[-1].weight)
 
     def remove(self) -> None:
         for hook in (*self._hooks.values(), self._seed_hook):

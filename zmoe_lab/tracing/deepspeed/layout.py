@@ -92,9 +92,9 @@ def _whole(piece: Piece, master: Tensor, offset: int) -> Piece:
     return replace(piece, stop=piece.numel, copies=len(piece.holders), master=master, offset=offset)
 
 
-def _part(piece: Piece, master: Tensor, first: int, size: int, offset: int) -> Piece:
-    """For a parameter that begins at `first` in a buffer of which each holder owns `size` elements."""
-    begin = piece.holders.index(dist.get_rank()) * size - first
+def _part(piece: Piece, master: Tensor, first: int, size: int, offset: int, owners: tuple[int, ...]) -> Piece:
+    """For a parameter that begins at `first` in a buffer of which each owner has `size` elements."""
+    begin = owners.index(dist.get_rank()) * size - first
     start, stop = (min(max(at, 0), piece.numel) for at in (begin, begin + size))
     cuts = tuple(range(-first % size or size, piece.numel, size)) if size else ()
     return replace(piece, cuts=cuts, start=start, stop=stop, master=master, offset=offset + max(-begin, 0))
@@ -108,7 +108,7 @@ def _stage_3(wrapper: Any, by_param: dict[int, Piece]) -> Iterator[Piece]:
             piece, size = by_param[id(param)], param.ds_tensor.ds_numel
             if size != -(-piece.numel // len(piece.holders)):
                 raise LookupError(f"{piece.name} is not cut evenly over its {len(piece.holders)} holders")
-            yield _part(piece, master, 0, size, offset)
+            yield _part(piece, master, 0, size, offset, piece.holders)
             offset += size
 
 
@@ -138,13 +138,18 @@ def _flat_group(pieces: list[Piece], masters: list[Tensor], engine: Any) -> list
     master, placed, end = masters[0], [], 0
     storages = [piece.param.untyped_storage().data_ptr() for piece in pieces]
     flat = max(set(storages), key=storages.count)
+    owners = pieces[0].holders
+    if sum(piece.numel for piece in pieces) > master.numel() * len(owners):
+        owners = group_ranks(engine.data_parallel_group)  # experts, wrongly cut over all ranks
     for piece, storage in zip(pieces, storages, strict=True):
         # A parameter that has been cut off from the buffer still has its place there.
         first = int(piece.param.storage_offset()) if storage == flat else end
         end = first + piece.numel
-        if end > master.numel() * (1 if unsharded else len(piece.holders)):
+        if end > master.numel() * (1 if unsharded else len(owners)):
             raise LookupError(f"{piece.name} lies outside its group's master")
         placed.append(
-            _whole(piece, master, first) if unsharded else _part(piece, master, first, master.numel(), 0)
+            _whole(piece, master, first)
+            if unsharded
+            else _part(piece, master, first, master.numel(), 0, owners)
         )
     return placed

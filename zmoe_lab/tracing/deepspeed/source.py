@@ -19,6 +19,7 @@ from zmoe_lab.tracing.deepspeed import layout
 from zmoe_lab.tracing.deepspeed.buckets import BucketWatcher
 from zmoe_lab.tracing.deepspeed.gates import watch_gates
 from zmoe_lab.tracing.deepspeed.memory import MemoryCounter
+from zmoe_lab.tracing.deepspeed.outputs import watch_outputs
 from zmoe_lab.tracing.deepspeed.patching import Patches
 from zmoe_lab.tracing.recorder import Recorder
 from zmoe_lab.tracing.sampling import Piece
@@ -115,7 +116,9 @@ class DeepSpeedSource(Source):
             self._micro, self._had_backward = self._micro + 1, False
         self._buckets.restart_numbers()
         with self._phase("forward"):
-            return forward(*args, **kwargs)
+            outputs = forward(*args, **kwargs)
+        watch_outputs(outputs, self._recorder.autograd.scaled_on_the_way)
+        return outputs
 
     def _around_backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         divides = getattr(self._engine, "scale_wrt_gas", None)
