@@ -6,8 +6,9 @@ import pandas as pd
 
 from zmoe_lab.apps import plan_figure
 from zmoe_lab.apps.plan_figure import STAGES, size
+from zmoe_lab.tables.words import count
 from zmoe_lab.views.picture import Picture, image_html
-from zmoe_lab.views.style import count, number, percent
+from zmoe_lab.views.style import number, percent
 from zmoe_lab.zero import formulas
 from zmoe_lab.zero.formulas import KINDS, PLACES, Job, Weights
 

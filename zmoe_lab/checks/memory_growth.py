@@ -33,6 +33,4 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         ranks = tuple(sorted({int(first["rank"]) for _, _, first in growing}))
         yield Finding("memory_growth", "warning", int(row["step"]), ranks, message, "memory")
     elif (rows["activations"] < 0).all():
-        raise NotCheckedError(
-            'Model state does not grow, but the CPU keeps no account of the rest. Run on device="lab".'
-        )
+        raise NotCheckedError("Model state does not grow. Only `lab` and GPUs keep an account of the rest.")

@@ -9,7 +9,7 @@ from zmoe_lab.tables.evidence import Evidence
 def check(evidence: Evidence) -> Iterator[Finding]:
     trace = evidence.trace
     if trace.info.device == "cpu":
-        raise NotCheckedError('On the CPU every tensor is on the host. Run on device="lab" to check this.')
+        raise NotCheckedError("On the CPU every tensor is on the host. This check needs `lab` or a GPU.")
     need(
         trace,
         "collectives",

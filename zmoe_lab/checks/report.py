@@ -50,7 +50,7 @@ class Report:
     def __str__(self) -> str:
         lines = [self._headline(), *self.notes]
         for finding in self.findings:
-            lines += ["", f"{finding.severity.upper()} {_title(finding)}", _indent(finding.message)]
+            lines += ["", f"{finding.severity.upper()} {title_of(finding)}", _indent(finding.message)]
             if finding.consequences:
                 lines.append(
                     _indent(f"As a consequence: {', '.join(one.check for one in finding.consequences)}.")
@@ -85,7 +85,7 @@ class Report:
         )
 
 
-def _title(finding: Finding) -> str:
+def title_of(finding: Finding) -> str:
     step = f"step {finding.step}" if finding.step >= 0 else ""
     return ", ".join(filter(None, [finding.check, step, name_ranks(finding.ranks) if finding.ranks else ""]))
 
@@ -101,12 +101,12 @@ def _badge(word: str) -> str:
 
 
 def _card(finding: Finding) -> str:
-    text = f"{_badge(finding.severity)} <b>{escape(_title(finding))}</b><br>{prose_html(finding.message)}"
+    text = f"{_badge(finding.severity)} <b>{escape(title_of(finding))}</b><br>{prose_html(finding.message)}"
     if finding.view:
         text += f" See <code>zl.views.{escape(finding.view)}</code>."
     if finding.consequences:
         items = "".join(
-            f"<li><b>{escape(_title(one))}</b>: {prose_html(one.message)}</li>"
+            f"<li><b>{escape(title_of(one))}</b>: {prose_html(one.message)}</li>"
             for one in finding.consequences
         )
         summary = count(len(finding.consequences), "consequence")

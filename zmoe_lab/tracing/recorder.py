@@ -44,7 +44,9 @@ class Recorder:
         self.info.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self.info.ranks, self.info.run_id = [self.rank], _shared_id(source)
         if self.info.device == "cpu":
-            why = 'The CPU has no device to wait for or copy to. Run on device="lab" to see this.'
+            why = "The CPU has no device to wait for or copy to."
+            if self.info.source == "zmoe_lab":
+                why += ' Run on device="lab" to see this.'
             self.info.lacks |= {"syncs": why, "transfers": why}
         elif self.info.device == "cuda":
             self.info.notes.append(

@@ -4,10 +4,11 @@ import numpy as np
 import pandas as pd
 
 from zmoe_lab.tables.evidence import rank_list
+from zmoe_lab.tables.words import count
 from zmoe_lab.views import style
 from zmoe_lab.views.selection import Selection
 from zmoe_lab.views.sheet import LEFT, RIGHT, Sheet
-from zmoe_lab.views.style import GREY, INK, MUTED, PAPER, PINK, WASH, count, tint
+from zmoe_lab.views.style import GREY, INK, MUTED, PAPER, PINK, WASH, tint
 
 _ROWS, _PITCH = 8, 22
 _OWNERS_LEFT = 590

@@ -7,6 +7,7 @@ import pandas as pd
 
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import rank_list
+from zmoe_lab.tables.words import count
 from zmoe_lab.views import intervals, style
 from zmoe_lab.views.bucket_details import draw_flush_list, draw_owners, kind_color
 from zmoe_lab.views.lanes import launch_latency
@@ -14,7 +15,7 @@ from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.plot import Plot, span
 from zmoe_lab.views.selection import Selection, choose, select, where
 from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Sheet
-from zmoe_lab.views.style import GREEN, GREY, INK, MUTED, PAPER, RED, RULE, count, tint
+from zmoe_lab.views.style import GREEN, GREY, INK, MUTED, PAPER, RED, RULE, tint
 
 QUESTION = "Bucket flushes: when does each gradient leave, and does that overlap backward?"
 

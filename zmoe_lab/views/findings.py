@@ -5,8 +5,10 @@ from html import escape
 
 from zmoe_lab.checks import Finding, Report
 from zmoe_lab.checks.finding import Severity
+from zmoe_lab.checks.report import title_of
 from zmoe_lab.markup import prose_html
 from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.words import count
 from zmoe_lab.views import style
 from zmoe_lab.views.catalog import VIEWS
 from zmoe_lab.views.selection import describe, ranks_of, steps_of
@@ -26,15 +28,13 @@ def place_of(finding: Finding, trace: TraceData) -> tuple[str, int | None, int |
 def summary_html(trace: TraceData, report: Report, listed: int | None = None) -> str:
     """The tally. It opens into the list of checks, since "no findings" says little if few could run."""
     found = Counter(finding.severity for finding in report.findings)
-    verdict = (
-        ", ".join(style.count(found[name], name) for name in _SEVERITIES if found[name]) or "No findings"
-    )
+    verdict = ", ".join(count(found[name], name) for name in _SEVERITIES if found[name]) or "No findings"
     if listed is not None and len(report.findings) > listed:
         verdict += f" (the first {listed} are listed)"
     statuses = Counter(outcome.status for outcome in report.checks.values())
     tally = ", ".join(f"{how_many} {status}" for status, how_many in statuses.most_common())
     steps = trace.steps.step.nunique() or len(steps_of(trace))
-    run = ", ".join(filter(None, [describe(trace), style.count(steps, "step")]))
+    run = ", ".join(filter(None, [describe(trace), count(steps, "step")]))
     checks = "".join(
         f"<li><b>{name}</b>, {outcome.status}: {prose_html(outcome.reason)}</li>"
         for name, outcome in report.checks.items()
@@ -50,10 +50,7 @@ def summary_html(trace: TraceData, report: Report, listed: int | None = None) ->
 
 
 def finding_html(finding: Finding) -> str:
-    step = f"step {finding.step}" if finding.step >= 0 else ""
-    place = ", ".join(
-        filter(None, [finding.check, step, style.rank_set(finding.ranks) if finding.ranks else ""])
-    )
+    place = title_of(finding)
     followers = ", ".join(dict.fromkeys(other.check for other in finding.consequences))
     also = f" It also explains what these checks found: {followers}." if followers else ""
     return (

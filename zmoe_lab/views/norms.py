@@ -8,12 +8,13 @@ import pandas as pd
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import rank_list
 from zmoe_lab.tables.rounding import norm_tolerance
+from zmoe_lab.tables.words import count
 from zmoe_lab.views import style
 from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.plot import Plot, span, step_span
 from zmoe_lab.views.selection import Selection, select, where
 from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Sheet
-from zmoe_lab.views.style import GREEN, GREY, INK, KINDS, MUTED, PINK, RED, count, number, tint
+from zmoe_lab.views.style import GREEN, GREY, INK, KINDS, MUTED, PINK, RED, number, tint
 
 QUESTION = "Norm averaging: how do per-rank norms become one clip factor?"
 _MOST_REDUCTIONS = 4

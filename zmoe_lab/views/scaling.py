@@ -8,12 +8,13 @@ import pandas as pd
 from zmoe_lab.checks.gradient_fit import wrong_gradients
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence, rank_list
+from zmoe_lab.tables.words import count
 from zmoe_lab.views import style
 from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.plot import Plot, step_span
 from zmoe_lab.views.selection import Selection, choose, select, where
 from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Sheet
-from zmoe_lab.views.style import GREEN, GREY, INK, KINDS, MUTED, PAPER, RED, RULE, WASH, count, fraction, tint
+from zmoe_lab.views.style import GREEN, GREY, INK, KINDS, MUTED, PAPER, RED, RULE, WASH, fraction, tint
 
 QUESTION = "MoE gradient scaling: what was this gradient multiplied by, and is that right?"
 _CHAIN_LEFT, _CARD, _GAP, _ROW = 164, 116, 16, 148

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.words import count
 from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.sheet import LEFT, RIGHT, Sheet
-from zmoe_lab.views.style import count
 
 
 def as_trace(source: Any) -> TraceData:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from zmoe_lab.tables.words import count
 from zmoe_lab.views import style
 from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.plot import Plot, span, step_span
@@ -45,7 +46,7 @@ def pruning(report: "PruningReport", layer: str | None = None) -> Picture:
     low, high = style.percent(last.min()), style.percent(last.max())
     spread = "the same share in every layer" if low == high else f"from {low} to {high} of a layer"
     headline = f"{style.percent(overall[-1])} of {sizes.sum():,} weights are pruned, {spread}."
-    return sheet.finish(headline, f"{footer} · {style.count(len(names), 'layer')}")
+    return sheet.finish(headline, f"{footer} · {count(len(names), 'layer')}")
 
 
 def _history(sheet: Sheet, steps: list[int], shares: np.ndarray, overall: np.ndarray, picked: int) -> None:

@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable
-from itertools import pairwise
+from collections.abc import Collection
 
 from matplotlib.colors import to_hex, to_rgb
+
+from zmoe_lab.tables.words import count, name_ranks
 
 # Okabe and Ito's palette, whose colours stay apart for colour-blind readers.
 BLUE, ORANGE, GREEN, PINK, SKY, RED = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
@@ -65,21 +66,10 @@ def duration(microseconds: float) -> str:
     return f"{number(microseconds / scale)} {unit}"
 
 
-def count(how_many: int, noun: str, plural: str = "") -> str:
-    return f"{how_many:,} {noun if how_many == 1 else plural or noun + 's'}"
-
-
-def rank_set(ranks: Iterable[int]) -> str:
-    """As "rank 3", "ranks 0, 2", "ranks 0–7" or "ranks 0, 2 … 14"."""
-    ranks = sorted(ranks)
-    if len(ranks) < 2:
-        return f"rank {ranks[0]}" if ranks else UNRECORDED
-    if len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1:
-        return f"ranks {ranks[0]}–{ranks[-1]}"
-    if len(ranks) > 4:
-        evenly_spaced = len({later - earlier for earlier, later in pairwise(ranks)}) == 1
-        return f"ranks {ranks[0]}, {ranks[1]} … {ranks[-1]}" if evenly_spaced else f"{len(ranks)} ranks"
-    return "ranks " + ", ".join(map(str, ranks))
+def rank_set(ranks: Collection[int]) -> str:
+    """As "ranks 0–7" or, where the list would not fit in a label, "5 ranks"."""
+    named = name_ranks(ranks).replace("-", "–") if ranks else UNRECORDED
+    return named if len(ranks) <= 4 or named.count(",") <= 1 else count(len(ranks), "rank")
 
 
 def short_site(site: str) -> str:

@@ -4,12 +4,13 @@ import numpy as np
 import pandas as pd
 
 from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.words import count
 from zmoe_lab.views import style
 from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.plot import Plot, span, step_span
 from zmoe_lab.views.selection import Selection, choose, select, where
 from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Sheet
-from zmoe_lab.views.style import BLUE, GREY, INK, MUTED, ORANGE, PAPER, PINK, RED, WASH, count, percent, tint
+from zmoe_lab.views.style import BLUE, GREY, INK, MUTED, ORANGE, PAPER, PINK, RED, WASH, percent, tint
 
 QUESTION = "Routing: where do tokens go?"
 _MOST_BARS = 256
