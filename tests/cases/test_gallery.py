@@ -5,7 +5,12 @@ import pytest
 import zmoe_lab as zl
 from zmoe_lab.cases.catalog import CASES
 
-BUGS = [name for name, case in CASES.items() if case.check]
+BY_DEFAULT = {"4957", "5220", "5578", "1492", "7580"}  # a wrong number, a crash, a stall, pruning and a hang
+BUGS = [
+    pytest.param(name, marks=() if name in BY_DEFAULT else pytest.mark.exhaustive)
+    for name, case in CASES.items()
+    if case.check
+]
 ONLY_SLOW = {"5578", "7418"}
 
 

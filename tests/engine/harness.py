@@ -56,6 +56,7 @@ class Scenario:
     inputs: Callable = default_inputs
     precision: str = "fp32"
     options: dict = field(default_factory=dict)  # for `initialize`
+    steps: int = STEPS
 
     @property
     def accumulation(self):
@@ -113,7 +114,7 @@ def train(scenario):
 
     engine.hooks.subscribe(listen)
     with zl.trace(engine):
-        for step in range(STEPS):
+        for step in range(scenario.steps):
             for micro in range(scenario.accumulation):
                 micro_step(engine, scenario.inputs(dist.get_rank(), step, micro))
     return {"steps": steps, "events": seen}
@@ -152,7 +153,7 @@ def assert_parity(scenario, results):
     relative, of_model = tolerance(scenario.precision, 2 * world * scenario.accumulation)
     plain, adam = scenario.plain(), reference.Adam64(LR, DECAY)
     initial = reference.distinct_weights(plain)
-    for step in range(STEPS):
+    for step in range(scenario.steps):
         held = [result["steps"][step] for result in results]
         event = held[0]["event"]
         assert all(rank["event"] == event for rank in held)

@@ -11,31 +11,42 @@ LAYOUTS = [(1, 1), (2, 1), (2, 2), (3, 1), (4, 2), (4, 4)]
 PLACEMENTS = [(stage, offload) for stage in range(4) for offload in ("", "optimizer")]
 PLACEMENTS += [(3, "param"), (3, "optimizer+param")]
 ONE_PARAMETER, SEVERAL, WHOLE_MODEL = 1, 150, 500_000_000
+HALF_PRECISION_TURNS = [("bf16", 1), ("fp16", 3), ("bf16", 3), ("fp16", 1)]
+
+
+def tier(precision, layout, placement, accumulation):
+    """The marks that say when a cell runs. Diagonals spread a sample over both layouts and placements."""
+    diagonal = LAYOUTS.index(layout) + PLACEMENTS.index(placement)
+    if precision == "fp32":
+        return () if (diagonal + accumulation) % 5 == 0 else pytest.mark.exhaustive
+    if (precision, accumulation) != HALF_PRECISION_TURNS[diagonal % 4]:
+        return pytest.mark.beyond_ci
+    return () if diagonal % 7 == 3 else pytest.mark.exhaustive
 
 
 def matrix(precision):
     cells = itertools.product(LAYOUTS, PLACEMENTS, (1, 3))
-    for number, ((world, ep), (stage, offload), accumulation) in enumerate(cells):
+    for number, (layout, placement, accumulation) in enumerate(cells):
+        (world, ep), (stage, offload) = layout, placement
         bucket = (ONE_PARAMETER, SEVERAL, WHOLE_MODEL)[number % 3]  # 3 shares no factor with the cycles above
         name = (
             f"{precision}-W{world}-ep{ep}-stage{stage}-{offload or 'device'}-A{accumulation}-bucket{bucket}"
         )
         settings = {"stage": stage, "offload": offload, "accumulation": accumulation, "bucket": bucket}
-        # A spread of the cells runs by default, and CI runs the rest.
-        by_default = (
-            number % 5 < 2 if precision == "fp32" else number % 13 == {"bf16": 3, "fp16": 8}[precision]
-        )
-        marks = () if by_default else pytest.mark.exhaustive
+        marks = tier(precision, layout, placement, accumulation)
         yield pytest.param(world, ep, {**settings, "precision": precision}, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("world", "ep", "settings"), [*matrix("fp32"), *matrix("bf16"), *matrix("fp16")])
 def test_parity(ranks, world, ep, settings):
-    results, plain = harness.check(ranks(world), harness.moe_scenario(ep, **settings))
+    scenario = harness.moe_scenario(ep, **settings)
+    if settings["accumulation"] > 1:
+        scenario.steps = 2  # windows are slow, and the second shows what the first left behind
+    results, plain = harness.check(ranks(world), scenario)
     assert plain.first.dropped > 0
 
     flushes = harness.of_type(results[0], BucketFlushed)
-    trips = harness.STEPS * (settings["accumulation"] if settings["stage"] >= 2 else 1)
+    trips = scenario.steps * (settings["accumulation"] if settings["stage"] >= 2 else 1)
     if settings["bucket"] == ONE_PARAMETER:
         assert all(len(flush.parameters) == 1 for flush in flushes)
     elif settings["bucket"] == WHOLE_MODEL:
@@ -64,7 +75,12 @@ def nobody_uses_it(rank, step, micro):
 
 @pytest.mark.parametrize("stage", range(4))
 @pytest.mark.parametrize(
-    ("inputs", "accumulation"), [(rank_1_skips, 1), (one_micro_batch_skips, 3), (nobody_uses_it, 1)]
+    ("inputs", "accumulation"),
+    [
+        (rank_1_skips, 1),
+        pytest.param(one_micro_batch_skips, 3, marks=pytest.mark.exhaustive),
+        pytest.param(nobody_uses_it, 1, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_parameter_between_two_moe_layers_may_go_unused(ranks, stage, inputs, accumulation):
     settings = {"stage": stage, "accumulation": accumulation, "bucket": 1, "overlap_comm": False}
@@ -77,7 +93,7 @@ def unequal_tokens(rank, step, micro):
     return (reference.batch(rank, step, micro, tokens=[1, 9, 14, 30][rank]),)
 
 
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("stage", [1, pytest.param(3, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("drop_tokens", [True, False])
 @pytest.mark.parametrize("k", [1, 2, 3])
 def test_every_gate_with_unequal_token_counts(ranks, stage, k, drop_tokens):

@@ -53,6 +53,7 @@ def launch_200_times():
         assert after[3] - before[3] < 2 * 2**20, (before, after)
 
 
+@pytest.mark.exhaustive
 def test_200_launches_leak_nothing():
     """In a process of its own, so that the heap that other tests left behind does not count."""
     script = f"from {__name__} import launch_200_times; launch_200_times()"
