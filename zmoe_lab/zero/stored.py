@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from zmoe_lab.zero import placeholder
 from zmoe_lab.zero.shard import Shard
 
+_READS_NO_MEMORY = placeholder.HARMLESS | placeholder.SIZES
 _viewed = WeakIdKeyDictionary()  # view -> its parameter
 
 
@@ -22,7 +23,7 @@ class StoredView(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (name := placeholder.operation_name(func)) not in placeholder.HARMLESS | placeholder.SIZES:
+        if (name := placeholder.operation_name(func)) not in _READS_NO_MEMORY:
             for leaf in tree_leaves((args, kwargs)):
                 if isinstance(leaf, StoredView | placeholder.Placeholder):
                     placeholder.require(_viewed.get(leaf, leaf), name)
