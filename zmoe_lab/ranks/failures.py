@@ -6,7 +6,6 @@ import pickle
 import re
 import signal
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 
 from zmoe_lab.ranks import cells
@@ -14,6 +13,7 @@ from zmoe_lab.ranks.journal import Entry
 from zmoe_lab.ranks.messages import Frame, Raised
 from zmoe_lab.ranks.results import RankError
 from zmoe_lab.ranks.state import RankState
+from zmoe_lab.tables.words import name_ranks
 
 SHOWN = 4  # collectives per rank
 # What gloo, NCCL and the store raise on a rank whose only fault is that a peer died or never came.
@@ -67,7 +67,7 @@ def _exception(outcome: Raised, state: RankState, states: list[RankState]) -> Ra
         if isinstance(s.outcome, Raised) and (s.outcome.kind, s.outcome.text) == (outcome.kind, outcome.text)
     ]
     rank = min(alike)  # which of them was quickest is chance
-    also = f" (as did {_name(r for r in alike if r != rank)})" if len(alike) > 1 else ""
+    also = f" (as did {name_ranks(r for r in alike if r != rank)})" if len(alike) > 1 else ""
     first = states[rank].outcome
     assert isinstance(first, Raised)
     exception = None
@@ -161,7 +161,8 @@ def _odd_call(turn: Turn) -> tuple[int, str] | None:
     others = [rank for rank in shapes if shapes[rank] == usual]
     rank = odd[0]
     mine, theirs = entries[rank], entries[others[0]]
-    return rank, f"At {_group(mine)}, rank {rank} called {_call(mine)} and {_name(others)} {_call(theirs)}."
+    calls = f"rank {rank} called {_call(mine)} and {name_ranks(others)} {_call(theirs)}"
+    return rank, f"At {_group(mine)}, {calls}."
 
 
 def _absence(turn: Turn) -> tuple[int, str] | None:
@@ -169,7 +170,7 @@ def _absence(turn: Turn) -> tuple[int, str] | None:
     if not absent:
         return None
     entry = next(entry for entry in turn.values() if entry)
-    return absent[0], f"{_name(absent).capitalize()} never joined {_call(entry)}, {_group(entry)}."
+    return absent[0], f"{name_ranks(absent).capitalize()} never joined {_call(entry)}, {_group(entry)}."
 
 
 def _doing(state: RankState) -> str:
@@ -205,11 +206,6 @@ def _call(entry: Entry) -> str:
 def _group(entry: Entry) -> str:
     where = f"group {entry.group!r} {list(entry.members)}"
     return f"in {where}" if entry.is_pairwise else f"call {entry.turn} of {where}"
-
-
-def _name(ranks: Iterable[int]) -> str:
-    numbers = [str(rank) for rank in ranks]
-    return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}"
 
 
 def _with_cell_names(traceback: str) -> str:
