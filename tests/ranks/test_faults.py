@@ -1,7 +1,9 @@
 """Whatever happens to a rank, the caller learns which one and why, and the next launch works."""
 
+import gc
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import zmoe_lab as zl
-from zmoe_lab.ranks import job
+from zmoe_lab.ranks import job, worker
 
 
 def failure(fn, ranks=3, device="cpu", **options):
@@ -80,6 +82,39 @@ def test_the_rank_that_died_is_blamed_not_those_that_lost_it(end, words):
     assert error.rank == 2
     assert all(word in str(error) for word in words)
     assert "Connection" not in str(error)
+
+
+def test_a_collection_while_a_rank_is_watched_does_not_crash_it():
+    # Neither allocates, so every collection falls to the watcher. Each overwrites the other's frames.
+    def narrow(depth):
+        return narrow(depth - 1) if depth else time.sleep(0.0002)
+
+    def wide(depth, a=0, b=0, c=0, d=0, e=0, f=0, g=0, h=0):
+        return wide(depth - 1) if depth else time.sleep(0.0002)
+
+    def work():
+        kept = []
+
+        def slow_collection(*_):
+            time.sleep(0.001)  # lets the main thread run, as freeing a tensor does
+            kept.extend(set() for _ in range(5))  # and the next allocation collects again
+
+        worker.PULSE_SECONDS = 0.001
+        gc.callbacks.append(slow_collection)
+        gc.set_threshold(1)
+        for _ in range(1000):
+            narrow(20)
+            wide(20)
+        gc.callbacks.clear()
+        return {thread.name for thread in threading.enumerate()}
+
+    assert "zmoe pulse" in zl.launch(work, ranks=1, device="cpu")[0]
+
+
+def test_watching_a_rank_leaves_its_collector_as_it_was():
+    before = gc.isenabled(), gc.get_threshold()
+    assert __file__ in [file for file, _, _ in worker._main_stack()]
+    assert (gc.isenabled(), gc.get_threshold()) == before
 
 
 def test_a_rank_that_never_joins():

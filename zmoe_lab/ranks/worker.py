@@ -12,8 +12,8 @@ import time
 import traceback
 import types
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
@@ -194,14 +194,30 @@ class Worker:
 
 def _main_stack() -> tuple[Frame, ...]:
     """The main thread's frames above this package's, outermost first."""
-    innermost = sys._current_frames()[threading.main_thread().ident or 0]
     stack = []
-    for frame, line in traceback.walk_stack(innermost):
-        if frame.f_code is Worker.attempt.__code__:
-            break
-        if not frame.f_code.co_filename.startswith(_HERE):
-            stack.append((frame.f_code.co_filename, line or 0, frame.f_code.co_name))
+    with _collector_paused():
+        innermost = sys._current_frames()[threading.main_thread().ident or 0]
+        for frame, line in traceback.walk_stack(innermost):
+            if frame.f_code is Worker.attempt.__code__:
+                break
+            if not frame.f_code.co_filename.startswith(_HERE):
+                stack.append((frame.f_code.co_filename, line or 0, frame.f_code.co_name))
     return tuple(reversed(stack))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Make another thread's frames safe to read.
+
+    Python 3.11 may collect garbage in the middle of `frame.f_back`. Freeing a tensor releases the GIL, the
+    other thread returns from that frame, and `f_back` reads freed memory.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)  # not `gc.disable`: that switch is the user's, who may flip it meanwhile
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _is_waiting(stack: tuple[Frame, ...]) -> bool:
