@@ -7,6 +7,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The pinned setuptools and cffi compile the C code, not the newest ones in a throwaway environment.
 INSTALL_HERE := $(INSTALL) --no-build-isolation --editable
 PACKAGING := pyproject.toml constraints.txt
+# The tests of a file share fixtures, so they stay together. Each worker starts ranks, so a few fill any laptop.
+PYTEST := $(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile
 
 .PHONY: lab test test-slow lint bench pins
 
@@ -14,10 +16,10 @@ lab: $(VENV)/.has-package  ## Open JupyterLab on the first lesson
 	$(BIN)/zmoe-lab lab $(ARGS)
 
 test: $(VENV)/.has-test  ## The default suite
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow: $(VENV)/.has-test  ## The rest. It needs the system tools that .ci/run installs
-	$(BIN)/python -m pytest -m "browser or notebook or peer or install or exhaustive" $(ARGS)
+	$(PYTEST) -m "browser or notebook or peer or install or exhaustive" $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check

@@ -1,8 +1,12 @@
 """Fixtures for every area."""
 
+import os
+import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import zmoe_lab as zl
@@ -17,6 +21,39 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+torch.set_num_threads(1)  # the tensors are tiny, and a second thread would spin on a core that ranks need
+
+
+class SharedRanks(zl.Ranks):
+    """Ranks that are paused between calls.
+
+    gloo polls in a thread per process group. Left running, the idle ranks of one test process take
+    a fifth of a core.
+    """
+
+    def _call(self, *args, **options):
+        self._signal(signal.SIGCONT)
+        try:
+            return super()._call(*args, **options)
+        finally:
+            self._signal(signal.SIGSTOP)
+
+    def restart(self):
+        self._signal(signal.SIGCONT)
+        super().restart()
+
+    def close(self):
+        self._signal(signal.SIGCONT)
+        super().close()
+
+    def _signal(self, number):
+        if self._world.kind == "cuda":  # NCCL's watchdog would take a long pause for a hang
+            return
+        for process in self._world.running:
+            if not process.has_ended():
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
+
 
 @pytest.fixture(scope="session")
 def ranks():
@@ -30,7 +67,7 @@ def ranks():
         device = zl.Lab(strict=True) if device is None else device
         key = n, repr(device)
         if key not in pools:
-            pools[key] = zl.Ranks(n, device=device)
+            pools[key] = SharedRanks(n, device=device)
         return pools[key]
 
     yield get

@@ -12,7 +12,7 @@ jobs:
   everything:
     runs-on: ubuntu-latest
     container: python:3.11-bookworm
-    timeout-minutes: 90
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
@@ -32,4 +32,4 @@ jobs:
         with:
           python-version: "3.13"
       - run: pip install --editable ".[test]" "torch==2.14.*"
-      - run: python -m pytest
+      - run: python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile

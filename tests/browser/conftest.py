@@ -6,6 +6,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,20 +34,23 @@ class JupyterLab:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(values))
         places = {
-            "JUPYTER_CONFIG_DIR": "config", "JUPYTER_DATA_DIR": "data", "JUPYTER_RUNTIME_DIR": "runtime",
+            "JUPYTER_CONFIG_DIR": "config", "JUPYTER_DATA_DIR": "data",
             "JUPYTERLAB_SETTINGS_DIR": "settings", "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
             "IPYTHONDIR": "ipython",
         }  # fmt: skip
         environment = os.environ | {name: str(home / place) for name, place in places.items()}
         environment |= {"JUPYTER_TOKEN": self.token, "PYTHONPATH": str(REPOSITORY)}
+        # Kernels talk over sockets in this folder, for the reasons in tests/kernels.py.
+        self._runtime = tempfile.TemporaryDirectory()
+        environment["JUPYTER_RUNTIME_DIR"] = self._runtime.name
         command = [
             sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", "--port=0", "--allow-root",
             "--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly",
-            "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+            "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--KernelManager.transport=ipc",
         ]  # fmt: skip
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
-        self._record = home / "runtime" / f"jpserver-{self.process.pid}.json"
+        self._record = Path(self._runtime.name) / f"jpserver-{self.process.pid}.json"
 
     @property
     def url(self):
@@ -63,6 +67,7 @@ class JupyterLab:
             self.process.wait(30)
         except subprocess.TimeoutExpired:
             self.process.kill()
+        self._runtime.cleanup()
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from tests.browser.notebook import Notebook
 from zmoe_lab.apps.trial import LABELS
 from zmoe_lab.views.catalog import VIEWS
 
-pytestmark = [pytest.mark.browser, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.browser
 
 HOSTILE = "<script>window.hacked=1</script><img src=x onerror=window.hacked=1>$x_1$"
 SETUP = """import zmoe_lab as zl

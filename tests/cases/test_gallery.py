@@ -5,7 +5,7 @@ import pytest
 import zmoe_lab as zl
 from zmoe_lab.cases.catalog import CASES
 
-BY_DEFAULT = {"4957", "5220", "5578", "1492", "7580"}  # a wrong number, a crash, a stall, pruning and a hang
+BY_DEFAULT = {"5150", "1492", "7580"}  # a wrong number, pruning and a hang
 BUGS = [
     pytest.param(name, marks=() if name in BY_DEFAULT else pytest.mark.exhaustive)
     for name, case in CASES.items()
@@ -42,6 +42,7 @@ def test_the_leading_finding_names_the_bug(name, tmp_path):
         assert "No backend type associated with device type cpu" in result.error
 
 
+@pytest.mark.exhaustive
 def test_only_the_kind_of_decay_changes_what_the_optimizers_do():
     result = zl.cases.run("#484")
     assert not zl.diagnose(result.broken).errors + zl.diagnose(result.fixed).errors

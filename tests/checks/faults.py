@@ -149,7 +149,7 @@ def load_into_working_copy(engine):
 
 def stale_peer(engine):
     """Rank 3 loses the new weights of a chunk that another rank owns."""
-    weight, update = engine.module.first.weight, engine.zero.update
+    weight, update = engine.module.embed.weight, engine.zero.update
 
     def forgetful(grad_scale):
         before = weight.data[0].clone()

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 import nbformat
 import psutil
-from jupyter_client import KernelManager
 from nbformat.v4 import output_from_msg
+
+from tests.kernels import running_kernel
 
 
 @dataclass
@@ -31,13 +32,7 @@ class Executed:
 
 def execute(paths, folder):
     """The first gets a clean kernel. Later ones find it reset, which saves importing torch twice more."""
-    # Not TCP, since another lesson's ranks could take a port between its being picked and opened.
-    manager = KernelManager(transport="ipc", ip=str(folder / "kernel"))
-    manager.start_kernel(cwd=str(folder))
-    client = manager.client()
-    try:
-        client.start_channels()
-        client.wait_for_ready(120)
+    with running_kernel(cwd=str(folder)) as (manager, client):
         results = []
         for path in paths:
             with _watched(psutil.Process(manager.provisioner.pid)) as result:
@@ -47,9 +42,6 @@ def execute(paths, folder):
             results.append(result)
             _run(client, "get_ipython().reset(new_session=True)", [], store_history=False)
         return results
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
 
 
 def _run(client, source, outputs, **options):

@@ -6,8 +6,8 @@ import textwrap
 import time
 
 import pytest
-from jupyter_client.manager import start_new_kernel
 
+from tests.kernels import running_kernel
 from zmoe_lab import device
 
 KERNEL_SETUP = """
@@ -37,8 +37,8 @@ def gradient_is_right():
 
 
 class Kernel:
-    def __init__(self):
-        self.manager, self.client = start_new_kernel()
+    def __init__(self, manager, client):
+        self.manager, self.client = manager, client
 
     def start(self, code):
         self.request = self.client.execute(textwrap.dedent(code), stop_on_error=False)
@@ -60,13 +60,10 @@ class Kernel:
 
 @pytest.fixture(scope="module")
 def kernel():
-    kernel = Kernel()
-    try:
+    with running_kernel() as (manager, client):
+        kernel = Kernel(manager, client)
         assert kernel.run(KERNEL_SETUP) == "ok"
         yield kernel
-    finally:
-        kernel.client.stop_channels()
-        kernel.manager.shutdown_kernel(now=True)
 
 
 @pytest.mark.parametrize(

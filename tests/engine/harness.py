@@ -1,6 +1,7 @@
 """Train on real ranks, put their pieces back together, and hold the result against the reference."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -98,7 +99,7 @@ def pieces(engine, attribute):
         }
 
 
-def train(scenario):
+def train(scenario, traced=True):
     """Runs on every rank. Returns what the rank held at each step, and which events it saw."""
     engine = start(scenario)
     steps, seen = [], []
@@ -113,7 +114,7 @@ def train(scenario):
             seen.append(event)
 
     engine.hooks.subscribe(listen)
-    with zl.trace(engine):
+    with zl.trace(engine) if traced else nullcontext():
         for step in range(scenario.steps):
             for micro in range(scenario.accumulation):
                 micro_step(engine, scenario.inputs(dist.get_rank(), step, micro))
@@ -156,11 +157,12 @@ def assert_parity(scenario, results):
     for step in range(scenario.steps):
         held = [result["steps"][step] for result in results]
         event = held[0]["event"]
-        assert all(rank["event"] == event for rank in held)
+        assert all(rank["event"] == event for rank in held), f"the ranks' norms differ at step {step}"
         before, after = (assemble(rank[key] for rank in held) for key in ("before", "after"))
         grads = {n: g / event.loss_scale for n, g in assemble(rank["grads"] for rank in held).items()}
         if step == 0:
-            assert all(torch.equal(before[name], initial[name].to(dtype).double()) for name in before)
+            for name, weight in before.items():
+                assert torch.equal(weight, initial[name].to(dtype).double()), f"{name} changed before step 0"
 
         inputs = [scenario.inputs(r, step, m) for r in range(world) for m in range(scenario.accumulation)]
         expected = reference.gradients(plain, {**initial, **before}, inputs, dtype)
@@ -168,27 +170,34 @@ def assert_parity(scenario, results):
         assert grads.keys() == expected.keys()
         for name, grad in expected.items():
             error, allowed = (grads[name] - grad).norm(), relative * grad.norm() + of_model * true_norm
-            assert error <= allowed, f"{name} at step {step}: off by {error / grad.norm():.2e}"
-        assert abs(event.norm - true_norm) <= relative * true_norm
-        assert abs(event.norm - reference.norm(grads)) <= 1e-6 * true_norm
+            assert error <= allowed, (
+                f"the gradient of {name} at step {step}: off by {error / grad.norm():.2e}"
+            )
+        wrong_norm = f"the norm at step {step} is {event.norm}, not {true_norm}"
+        assert abs(event.norm - true_norm) <= relative * true_norm, wrong_norm
+        assert abs(event.norm - reference.norm(grads)) <= 1e-6 * true_norm, wrong_norm
 
         assert true_norm > 2 * CLIP, "clipping must trigger"
         clip = CLIP / (reference.norm(grads) + 1e-6)
         for name, change in adam.change(before, {n: g * clip for n, g in grads.items()}).items():
             rounding = torch.finfo(torch.float32).eps * before[name].norm()  # of the stored weight
-            assert (after[name] - before[name] - change).norm() <= 1e-5 * change.norm() + rounding, name
+            error, allowed = (after[name] - before[name] - change).norm(), 1e-5 * change.norm() + rounding
+            assert error <= allowed, (
+                f"the update of {name} at step {step}: off by {error / change.norm():.2e}"
+            )
     return plain
 
 
-def check(pool, scenario):
-    """Parity must hold, and `diagnose` must find no error in a run that has it."""
-    run, threads = pool.run(train, scenario), torch.get_num_threads()
-    torch.set_num_threads(1)  # the reference's tensors are tiny, and a second thread only spins
-    try:
-        plain = assert_parity(scenario, list(run))
-    finally:
-        torch.set_num_threads(threads)
-    assert zl.diagnose(run.trace).errors == []
+def check(pool, scenario, traced=True):
+    """Parity must hold, and `diagnose` must find no error in a run that has it.
+
+    Tracing and diagnosing about double the cost, so a matrix asks for them in a sample of its cells.
+    """
+    run = pool.run(train, scenario, traced)
+    plain = assert_parity(scenario, list(run))
+    if traced:
+        report = zl.diagnose(run.trace)
+        assert not report.errors, report
     return list(run), plain
 
 

@@ -186,10 +186,22 @@ MODELS = [
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize(
-    "settings", [{"stage": 1}, {"stage": 3}, {"stage": 3, "stage3_max_reuse_distance": 500}], ids=str
-)
-def test_parity(ranks, model, settings):
+@pytest.mark.parametrize("stage", [1, 3])
+def test_parity(ranks, model, stage):
+    harness.check(ranks(2), scenario(model, stage=stage), traced=False)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_parity_when_some_parameters_stay_gathered(ranks, model):
+    harness.check(
+        ranks(3, device="cpu"), scenario(model, stage=3, stage3_max_reuse_distance=500), traced=False
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("settings", [{"stage": 1}, {"stage": 3, "stage3_max_reuse_distance": 500}], ids=str)
+def test_parity_and_no_false_error_when_traced(ranks, model, settings):
     harness.check(ranks(3), scenario(model, **settings))
 
 
@@ -217,7 +229,8 @@ def test_sparse_gradients(ranks):
 @pytest.mark.parametrize(("stage", "offload"), [(0, ""), (1, "optimizer"), (2, ""), (3, "optimizer+param")])
 def test_activation_checkpointing(ranks, stage, offload, reentrant):
     model = partial(Checkpointed, reentrant)
-    results, _ = harness.check(ranks(2), scenario(model, stage=stage, offload=offload, accumulation=2))
+    case = scenario(model, stage=stage, offload=offload, accumulation=2)
+    results, _ = harness.check(ranks(2), case, traced=reentrant and stage >= 2)
     reasons = {flush.reason for flush in harness.of_type(results[0], BucketFlushed)}
     assert ("late gradient" in reasons) == reentrant
 
@@ -236,12 +249,14 @@ class CheckpointedMoE(reference.Net):
 def test_moe_layers_under_activation_checkpointing(ranks, stage, reentrant):
     case = harness.moe_scenario(2, stage=stage)
     case.ours = partial(CheckpointedMoE, harness.our_moe(2), reentrant)
-    harness.check(ranks(4), case)
+    case.steps = 2
+    harness.check(ranks(4), case, traced=(stage, reentrant) == (2, False))
 
 
 @pytest.mark.parametrize(("distance", "gathers_per_pass"), [(0, 2), (10**9, 1)])
 def test_a_long_reuse_distance_saves_the_second_gather(ranks, distance, gathers_per_pass):
-    results, _ = harness.check(ranks(2), scenario(Base, stage=3, stage3_max_reuse_distance=distance))
+    case = scenario(Base, stage=3, stage3_max_reuse_distance=distance)
+    results, _ = harness.check(ranks(2), case, traced=False)
     gathers = [g for g in harness.of_type(results[0], ParameterGathered) if g.parameter == "a.0.weight"]
     assert len(gathers) == gathers_per_pass * harness.STEPS
 

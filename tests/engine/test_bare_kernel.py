@@ -1,6 +1,6 @@
 """One rank with no launcher, in a kernel that has already used autograd."""
 
-from jupyter_client.manager import run_kernel
+from tests.kernels import running_kernel
 
 START = """
 import time, torch, zmoe_lab as zl
@@ -37,14 +37,14 @@ assert not [finding for finding in zl.diagnose(recording).findings if finding.se
 
 
 def test_train_trace_and_survive_an_interrupt_in_backward():
-    with run_kernel() as client:
+    with running_kernel() as (manager, client):
 
         def run(code, on_output=lambda message: None):
             return client.execute_interactive(code, timeout=120, output_hook=on_output)["content"]
 
         def interrupt_once_stuck(message):
             if "in backward" in message["content"].get("text", ""):
-                client.parent.interrupt_kernel()
+                manager.interrupt_kernel()
 
         assert run(START).get("traceback") is None
         assert run(STUCK, interrupt_once_stuck)["ename"] == "KeyboardInterrupt"

@@ -30,8 +30,9 @@ def two_passes_for_one_step(stage, held_back):
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_no_sync_saves_a_reduction_and_changes_no_gradient(ranks, stage):
-    run = ranks(4).run(two_passes_for_one_step, stage, True)
-    (early, grads), (usual, expected) = run[0], ranks(4).run(two_passes_for_one_step, stage, False)[0]
+    pool = ranks(4 if stage == 1 else 2)
+    run = pool.run(two_passes_for_one_step, stage, True)
+    (early, grads), (usual, expected) = run[0], pool.run(two_passes_for_one_step, stage, False)[0]
     assert usual > 0
     assert early == (usual if stage == 2 else 0)
     torch.testing.assert_close(grads, expected)

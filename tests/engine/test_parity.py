@@ -1,61 +1,115 @@
-"""Gradients, norm and updates equal plain PyTorch's in every layout. All of it runs in strict mode."""
+"""Gradients, norm and updates equal plain PyTorch's in every layout."""
 
-import itertools
+import random
+from itertools import combinations, product
+from typing import NamedTuple
 
 import pytest
 
+import zmoe_lab as zl
 from tests.engine import harness, reference
 from zmoe_lab.events import BucketFlushed, ParameterGathered, ParameterReleased
 
 LAYOUTS = [(1, 1), (2, 1), (2, 2), (3, 1), (4, 2), (4, 4)]
 PLACEMENTS = [(stage, offload) for stage in range(4) for offload in ("", "optimizer")]
 PLACEMENTS += [(3, "param"), (3, "optimizer+param")]
-ONE_PARAMETER, SEVERAL, WHOLE_MODEL = 1, 150, 500_000_000
-HALF_PRECISION_TURNS = [("bf16", 1), ("fp16", 3), ("bf16", 3), ("fp16", 1)]
+PRECISIONS = ("fp32", "bf16", "fp16")
+BUCKETS = ONE_PARAMETER, SEVERAL, WHOLE_MODEL = 1, 150, 500_000_000
 
 
-def tier(precision, layout, placement, accumulation):
-    """The marks that say when a cell runs. Diagonals spread a sample over both layouts and placements."""
-    diagonal = LAYOUTS.index(layout) + PLACEMENTS.index(placement)
-    if precision == "fp32":
-        return () if (diagonal + accumulation) % 5 == 0 else pytest.mark.exhaustive
-    if (precision, accumulation) != HALF_PRECISION_TURNS[diagonal % 4]:
-        return pytest.mark.beyond_ci
-    return () if diagonal % 7 == 3 else pytest.mark.exhaustive
+class Cell(NamedTuple):
+    layout: tuple[int, int]  # the number of ranks, and ep_size
+    stage: int
+    offload: str
+    precision: str
+    accumulation: int
+    bucket: int
+    device: str = "lab"  # in strict mode
+    traced: bool = False
 
+    def factors(self):
+        offloads = "optimizer" in self.offload, "param" in self.offload
+        return self.layout, self.stage, *offloads, self.precision, self.accumulation, self.bucket
 
-def matrix(precision):
-    cells = itertools.product(LAYOUTS, PLACEMENTS, (1, 3))
-    for number, (layout, placement, accumulation) in enumerate(cells):
-        (world, ep), (stage, offload) = layout, placement
-        bucket = (ONE_PARAMETER, SEVERAL, WHOLE_MODEL)[number % 3]  # 3 shares no factor with the cycles above
-        name = (
-            f"{precision}-W{world}-ep{ep}-stage{stage}-{offload or 'device'}-A{accumulation}-bucket{bucket}"
+    def __str__(self):
+        return (
+            f"{self.device}-{self.precision}-W{self.layout[0]}-ep{self.layout[1]}-stage{self.stage}-"
+            f"{self.offload or 'device'}-A{self.accumulation}-bucket{self.bucket}{'-traced' * self.traced}"
         )
-        settings = {"stage": stage, "offload": offload, "accumulation": accumulation, "bucket": bucket}
-        marks = tier(precision, layout, placement, accumulation)
-        yield pytest.param(world, ep, {**settings, "precision": precision}, id=name, marks=marks)
 
 
-@pytest.mark.parametrize(("world", "ep", "settings"), [*matrix("fp32"), *matrix("bf16"), *matrix("fp16")])
-def test_parity(ranks, world, ep, settings):
+def pairwise():
+    """A few cells on `lab` in which any two settings meet in every combination that is possible."""
+    settings = product(LAYOUTS, PLACEMENTS, PRECISIONS, (1, 3), BUCKETS)
+    cells = [Cell(layout, *placement, *rest) for layout, placement, *rest in settings]
+    random.Random(0).shuffle(cells)  # or ties would all go to the first precision and bucket size
+    pairs = {cell: set(combinations(enumerate(cell.factors()), 2)) for cell in cells}
+    missing, chosen = set().union(*pairs.values()), []
+    while missing:
+        best = max(cells, key=lambda cell: len(pairs[cell] & missing))
+        missing -= pairs[best]
+        chosen.append(best._replace(traced=len(chosen) % 4 == 0))
+    return chosen
+
+
+def grid(layouts, turns, **options):
+    """Every layout with every placement. The (precision, accumulation) `turns` run along the diagonals."""
+    return [
+        Cell(
+            layout,
+            *placement,
+            *turns[(row + column) % len(turns)],
+            BUCKETS[(row + column // 2) % 3],
+            **options,
+        )
+        for (row, layout), (column, placement) in product(enumerate(layouts), enumerate(PLACEMENTS))
+    ]
+
+
+# `cpu` does the same arithmetic as `lab` in half the time, but sees no fault of placement or of timing.
+DEFAULT = [
+    *pairwise(),
+    *grid([(2, 2), (3, 1)], [("fp32", 3), ("fp32", 1), ("bf16", 3)], device="cpu"),
+    # Some faults need experts that have both several holders and several partners, and offload too.
+    Cell((4, 2), 2, "optimizer", "fp32", 1, SEVERAL),
+]
+EXHAUSTIVE = [
+    *grid(
+        LAYOUTS, [("bf16", 1), ("fp32", 3), ("fp16", 1), ("bf16", 3), ("fp32", 1), ("fp16", 3)], traced=True
+    ),
+    *grid(LAYOUTS, [("fp32", 1), ("fp32", 3)], device="cpu"),
+]
+CELLS = [
+    pytest.param(cell, id=str(cell), marks=() if cell in DEFAULT else pytest.mark.exhaustive)
+    for cell in dict.fromkeys(DEFAULT + EXHAUSTIVE)
+]
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_parity(ranks, cell):
+    world, ep = cell.layout
+    settings = {
+        name: getattr(cell, name) for name in ("stage", "offload", "precision", "accumulation", "bucket")
+    }
     scenario = harness.moe_scenario(ep, **settings)
-    if settings["accumulation"] > 1:
+    if cell.accumulation > 1:
         scenario.steps = 2  # windows are slow, and the second shows what the first left behind
-    results, plain = harness.check(ranks(world), scenario)
+    pool = ranks(world) if cell.device == "lab" else ranks(world, device=cell.device)
+    results, plain = harness.check(pool, scenario, cell.traced)
     assert plain.first.dropped > 0
 
     flushes = harness.of_type(results[0], BucketFlushed)
-    trips = scenario.steps * (settings["accumulation"] if settings["stage"] >= 2 else 1)
-    if settings["bucket"] == ONE_PARAMETER:
+    trips = scenario.steps * (cell.accumulation if cell.stage >= 2 else 1)
+    if cell.bucket == ONE_PARAMETER:
         assert all(len(flush.parameters) == 1 for flush in flushes)
-    elif settings["bucket"] == WHOLE_MODEL:
+    elif cell.bucket == WHOLE_MODEL:
         assert len(flushes) == 2 * trips  # one dense bucket and one of experts
     else:
         assert len(flushes) > 3 * trips
         assert max(flush.numel for flush in flushes) <= SEVERAL
+        assert sum(flush.numel for flush in flushes) > len(flushes) * SEVERAL / 2, "buckets leave half empty"
     assert "end of backward" not in {flush.reason for flush in flushes}
-    if settings["stage"] == 3:
+    if cell.stage == 3:
         gathers = harness.of_type(results[0], ParameterGathered)
         assert len(harness.of_type(results[0], ParameterReleased)) == len(gathers)
         assert any(gather.prefetch for gather in gathers)
@@ -84,7 +138,10 @@ def nobody_uses_it(rank, step, micro):
 )
 def test_a_parameter_between_two_moe_layers_may_go_unused(ranks, stage, inputs, accumulation):
     settings = {"stage": stage, "accumulation": accumulation, "bucket": 1, "overlap_comm": False}
-    results, _ = harness.check(ranks(4), harness.moe_scenario(2, inputs=inputs, **settings))
+    scenario = harness.moe_scenario(2, inputs=inputs, **settings)
+    scenario.steps = 2 if accumulation > 1 else 3
+    pool = ranks(4) if stage >= 2 else ranks(4, device="cpu")  # from stage 2 on, buckets leave in every pass
+    results, _ = harness.check(pool, scenario, traced=stage == 2)
     dense = [[f.parameters for f in harness.of_type(r, BucketFlushed) if f.kind == "dense"] for r in results]
     assert all(order == dense[0] for order in dense)
 
@@ -98,7 +155,9 @@ def unequal_tokens(rank, step, micro):
 @pytest.mark.parametrize("k", [1, 2, 3])
 def test_every_gate_with_unequal_token_counts(ranks, stage, k, drop_tokens):
     moe = {"k": k, "drop_tokens": drop_tokens, "capacity_factor": 0.75}
-    _, plain = harness.check(ranks(4), harness.moe_scenario(2, moe, unequal_tokens, stage=stage))
+    scenario = harness.moe_scenario(2, moe, unequal_tokens, stage=stage)
+    scenario.steps = 2
+    _, plain = harness.check(ranks(4), scenario, traced=stage == 3)
     assert (plain.first.dropped > 0) == drop_tokens
 
 
@@ -106,32 +165,33 @@ def one_token(rank, step, micro):
     return (reference.batch(rank, step, micro, tokens=1),)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_experts_that_get_no_token(ranks, stage):
-    scenario = harness.moe_scenario(2, {"k": 1, "drop_tokens": False}, one_token, stage=stage)
-    results, _ = harness.check(ranks(2), scenario)
+@pytest.mark.parametrize(("stage", "ep"), [(2, 2), (3, 2), (3, 1)])
+def test_experts_that_get_no_token(ranks, stage, ep):
+    """With ep 1, an expert may idle on one holder while the other needs its chunk."""
+    scenario = harness.moe_scenario(ep, {"k": 1, "drop_tokens": False}, one_token, stage=stage)
+    results, _ = harness.check(ranks(2), scenario, traced=ep == 2)
     grads = harness.assemble(result["steps"][0]["grads"] for result in results)
     assert sum(not grads[f"first.experts.{e}.0.weight"].any() for e in range(4)) >= 2
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize(("stage", "offload"), [(0, ""), (1, ""), (2, "optimizer"), (3, "optimizer+param")])
-def test_the_plain_cpu_path(ranks, stage, offload, precision):
-    scenario = harness.moe_scenario(2, stage=stage, offload=offload, accumulation=3, precision=precision)
-    harness.check(ranks(4, device="cpu"), scenario)
-
-
 @pytest.mark.parametrize(
-    "wrong",
+    ("wrong", "words"),
     [
-        {"divisor": lambda world, ep, steps, expert: world * steps / (ep if expert else 1)},
-        {"norm": lambda shares, device: sum(share.squared for share in shares).sqrt() * 0 + 1},
-        {"clip": lambda norm, limit: 1.0},
+        (
+            {"divisor": lambda world, ep, steps, expert: world * steps / (ep if expert else 1)},
+            r"the gradient of first\.experts\.0\.0\.weight at step 0: off by (1\.0.e\+00|9\.9.e-01)",
+        ),
+        (
+            {"norm": lambda shares, device: sum(share.squared for share in shares).sqrt() * 0 + 1},
+            r"the norm at step 0 is 1\.0, not",
+        ),
+        ({"clip": lambda norm, limit: 1.0}, r"the update of \S+ at step [01]: off by"),
     ],
-    ids=lambda wrong: next(iter(wrong)),
+    ids=["divisor", "norm", "clip"],
 )
-def test_the_parity_check_can_fail(ranks, wrong):
+def test_the_parity_check_can_fail(ranks, wrong, words):
+    """In bf16, whose tolerance is the widest. test_planted_faults.py tries many more faults."""
     scenario = harness.moe_scenario(2, precision="bf16")
-    scenario.options = {"parts": harness.zl.Parts(**wrong)}
-    with pytest.raises(AssertionError):
-        harness.check(ranks(4), scenario)
+    scenario.options = {"parts": zl.Parts(**wrong)}
+    with pytest.raises(AssertionError, match=words):
+        harness.check(ranks(2, device="cpu"), scenario, traced=False)

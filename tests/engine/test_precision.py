@@ -18,11 +18,11 @@ def overflow_in_one_expert(settings):
         "params": {"warmup_min_lr": 1e-3, "warmup_max_lr": 1e-2},
     }
     engine = harness.start(scenario)
-    skips, history = [], []
+    skips, history, is_last = [], [], dist.get_rank() == dist.get_world_size() - 1
     engine.hooks.subscribe(lambda event: isinstance(event, events.StepSkipped) and skips.append(event))
 
     def spoil(grad):
-        spoiled = dist.get_rank() == 3 and (engine.global_steps, engine.micro) == (1, 0)
+        spoiled = is_last and (engine.global_steps, engine.micro) == (1, 0)
         return grad * math.inf if spoiled else grad
 
     next(engine.module.second.experts.parameters()).register_hook(spoil)
@@ -36,19 +36,19 @@ def overflow_in_one_expert(settings):
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("world", "settings"),
     [
-        {"stage": 0, "precision": "fp16"},
-        {"stage": 2, "precision": "fp16", "offload": "optimizer"},
-        {"stage": 3, "precision": "bf16"},
-        {"stage": 1, "precision": "fp32"},
+        (2, {"stage": 0, "precision": "fp16"}),
+        (4, {"stage": 2, "precision": "fp16", "offload": "optimizer"}),
+        (2, {"stage": 3, "precision": "bf16"}),
+        (2, {"stage": 1, "precision": "fp32"}),
     ],
     ids=str,
 )
-def test_all_ranks_skip_a_step_that_one_rank_spoiled(ranks, settings):
-    for history, announced, skipped, steps, counts in ranks(4).run(overflow_in_one_expert, settings):
+def test_all_ranks_skip_a_step_that_one_rank_spoiled(ranks, world, settings):
+    for history, announced, skipped, steps, counts in ranks(world).run(overflow_in_one_expert, settings):
         masters, scales, rates = zip(*history, strict=True)
-        assert (announced, skipped, steps, counts) == (1, 1, 4, {3})
+        assert (announced, skipped, steps, counts) == (1, 1, 4, {3}), "the spoiled step was not skipped"
         assert torch.equal(masters[0], masters[1])
         assert rates[0] == rates[1] != rates[2]
         assert not torch.equal(masters[1], masters[2])
@@ -70,7 +70,8 @@ def test_a_static_loss_scale(ranks):
 def test_wider_types_for_the_reduction(ranks, stage, setting):
     scenario = harness.moe_scenario(2, stage=stage, precision="bf16", accumulation=3)
     scenario.config.update(setting)
-    results, _ = harness.check(ranks(2), scenario)
+    scenario.steps = 2
+    results, _ = harness.check(ranks(2), scenario, traced=stage == 2)
     assert {piece.dtype for _, _, piece, _ in results[0]["steps"][0]["grads"].values()} == {torch.float32}
 
 

@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.install
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 

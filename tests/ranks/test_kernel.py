@@ -5,17 +5,15 @@ import signal
 
 import psutil
 import pytest
-from jupyter_client.manager import start_new_kernel
 
 import zmoe_lab as zl
+from tests.kernels import running_kernel
 from tests.ranks.test_cleanup import survivors
 
 
 class Kernel:
-    def __init__(self, scratch):
-        self.scratch = scratch
-        environment = {**os.environ, "TMPDIR": str(scratch), "PYTHONPATH": os.path.dirname(zl.__path__[0])}
-        self.manager, self.client = start_new_kernel(env=environment)
+    def __init__(self, manager, client, scratch):
+        self.manager, self.client, self.scratch = manager, client, scratch
         self.process = psutil.Process(int(self.run("import os; print(os.getpid())")))
         self.run("import time, zmoe_lab as zl")
 
@@ -40,10 +38,10 @@ class Kernel:
 
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
-    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
-    yield kernel
-    kernel.client.stop_channels()
-    kernel.manager.shutdown_kernel(now=True)
+    scratch = tmp_path_factory.mktemp("kernel")
+    environment = {**os.environ, "TMPDIR": str(scratch), "PYTHONPATH": os.path.dirname(zl.__path__[0])}
+    with running_kernel(env=environment) as (manager, client):
+        yield Kernel(manager, client, scratch)
 
 
 def test_a_traceback_shows_the_cell_and_its_line(kernel):

@@ -11,7 +11,7 @@ import zmoe_lab as zl
 
 @pytest.fixture
 def pair():
-    with zl.Ranks(2, device="cpu", timeout=1) as ranks:
+    with zl.Ranks(2, device="cpu") as ranks:
         ranks.execute("import os, time, torch, torch.distributed as dist; kept = 10 + rank")
         yield ranks
 

@@ -10,11 +10,13 @@ from tests.state import common
 
 LAYOUTS = [
     (2, 1, 0, "", "bf16"),
-    (4, 2, 1, "optimizer", "fp16"),
+    (2, 2, 1, "optimizer", "fp16"),
     (3, 1, 2, "", "fp32"),
     (4, 2, 3, "", "fp32"),
-    (3, 1, 3, "optimizer+param", "bf16"),
+    (2, 1, 3, "optimizer+param", "bf16"),
     (2, 2, 3, "param", "fp32"),
+    pytest.param(4, 2, 1, "optimizer", "fp16", marks=pytest.mark.exhaustive),
+    pytest.param(3, 1, 3, "optimizer+param", "bf16", marks=pytest.mark.exhaustive),
 ]
 every_layout = pytest.mark.parametrize(("world", "ep", "stage", "offload", "precision"), LAYOUTS)
 

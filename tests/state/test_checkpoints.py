@@ -79,7 +79,13 @@ def resume(folder, *how):
         (2, 2, {"stage": 0}),
         (3, 1, {"stage": 1, "precision": "fp16"}),
         (2, 1, {"stage": 2, "offload": "optimizer", "precision": "bf16", "accumulation": 2}),
-        (4, 2, {"stage": 3, "offload": "optimizer+param", "precision": "bf16"}),
+        (2, 2, {"stage": 3, "offload": "optimizer+param", "precision": "bf16"}),
+        pytest.param(
+            4,
+            2,
+            {"stage": 3, "offload": "optimizer+param", "precision": "bf16"},
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_resuming_is_bit_exact(ranks, tmp_path, world, ep, settings):

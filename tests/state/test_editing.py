@@ -66,7 +66,7 @@ def edit_without_modifier(stage, offload):
 
 @every_place
 def test_without_a_modifier_an_edit_is_kept_or_refused(ranks, stage, offload):
-    ranks(3).run(edit_without_modifier, stage, offload)
+    ranks(3 if (stage, offload) == (3, "") else 2).run(edit_without_modifier, stage, offload)
 
 
 def load(stage, offload):
@@ -87,7 +87,7 @@ def load(stage, offload):
 @every_place
 def test_load_state_dict_reaches_the_masters(ranks, stage, offload):
     """https://github.com/deepspeedai/DeepSpeed/pull/4141"""
-    ranks(4).run(load, stage, offload)
+    ranks(4 if (stage, offload) == (2, "optimizer") else 2).run(load, stage, offload)
 
 
 def edit_in_place(stage, offload):

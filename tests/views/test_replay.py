@@ -41,7 +41,11 @@ def predicted_and_true_saving(with_wait, without_wait, site):
     return recorded.length - predicted, recorded.length - step_of(without_wait)[0].length
 
 
-@pytest.mark.parametrize("size", [{}, {"width": 64, "context": 64}], ids=["host-bound", "device-bound"])
+@pytest.mark.parametrize(
+    "size",
+    [{}, pytest.param({"width": 64, "context": 64}, marks=pytest.mark.exhaustive)],
+    ids=["host-bound", "device-bound"],
+)
 def test_the_replay_predicts_the_run_without_the_wait(real, size):
     predicted, true = predicted_and_true_saving(real(stall=True, **size), real(**size), "runs.py")
     assert true > 0
