@@ -15,6 +15,7 @@ def playground():
     return zl.playground(ranks=2, stage=3, offload="all")
 
 
+@pytest.mark.exhaustive
 def test_each_control_reruns_the_engine_and_redraws(playground):
     assert playground.trace.info.offload_param
     for name, value, took_effect in [

@@ -146,6 +146,7 @@ def test_no_moment_of_forward_or_backward_is_unsafe_for_a_signal(kernel):
     assert kernel.run(code) == "ok"
 
 
+@pytest.mark.exhaustive
 def test_a_failed_self_test_is_a_clear_error():
     script = """
         import pytest

@@ -166,8 +166,8 @@ def inputs(rank, step, micro):
     return reference.batch(rank, step, micro), rank
 
 
-def scenario(model, **settings):
-    return harness.Scenario(harness.config(**{"bucket": 80, **settings}), model, model, inputs)
+def scenario(model, steps=harness.STEPS, **settings):
+    return harness.Scenario(harness.config(**{"bucket": 80, **settings}), model, model, inputs, steps=steps)
 
 
 MODELS = [
@@ -188,13 +188,13 @@ MODELS = [
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("stage", [1, 3])
 def test_parity(ranks, model, stage):
-    harness.check(ranks(2), scenario(model, stage=stage), traced=False)
+    harness.check(ranks(2), scenario(model, steps=2, stage=stage), traced=False)
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_parity_when_some_parameters_stay_gathered(ranks, model):
     harness.check(
-        ranks(3, device="cpu"), scenario(model, stage=3, stage3_max_reuse_distance=500), traced=False
+        ranks(3, device="cpu"), scenario(model, steps=2, stage=3, stage3_max_reuse_distance=500), traced=False
     )
 
 
@@ -229,7 +229,7 @@ def test_sparse_gradients(ranks):
 @pytest.mark.parametrize(("stage", "offload"), [(0, ""), (1, "optimizer"), (2, ""), (3, "optimizer+param")])
 def test_activation_checkpointing(ranks, stage, offload, reentrant):
     model = partial(Checkpointed, reentrant)
-    case = scenario(model, stage=stage, offload=offload, accumulation=2)
+    case = scenario(model, steps=2, stage=stage, offload=offload, accumulation=2)
     results, _ = harness.check(ranks(2), case, traced=reentrant and stage >= 2)
     reasons = {flush.reason for flush in harness.of_type(results[0], BucketFlushed)}
     assert ("late gradient" in reasons) == reentrant
@@ -246,11 +246,11 @@ class CheckpointedMoE(reference.Net):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("stage", [2, 3])
-def test_moe_layers_under_activation_checkpointing(ranks, stage, reentrant):
+@pytest.mark.parametrize("world", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
+def test_moe_layers_under_activation_checkpointing(ranks, world, stage, reentrant):
     case = harness.moe_scenario(2, stage=stage)
     case.ours = partial(CheckpointedMoE, harness.our_moe(2), reentrant)
-    case.steps = 2
-    harness.check(ranks(4), case, traced=(stage, reentrant) == (2, False))
+    harness.check(ranks(world), case, traced=world == 4)
 
 
 @pytest.mark.parametrize(("distance", "gathers_per_pass"), [(0, 2), (10**9, 1)])

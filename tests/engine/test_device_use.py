@@ -127,6 +127,7 @@ def train_within(capacity, stage):
         zl.init_distributed(device=zl.Lab(strict=True))
 
 
+@pytest.mark.exhaustive
 def test_a_model_too_large_for_stage_1_trains_at_stage_3(ranks):
     parameters = sum(
         p.numel() for p in GPT(GPTConfig(vocab_size=16, context=8, width=128, layers=6)).parameters()

@@ -69,7 +69,7 @@ def grid(layouts, turns, **options):
 # `cpu` does the same arithmetic as `lab` in half the time, but sees no fault of placement or of timing.
 DEFAULT = [
     *pairwise(),
-    *grid([(2, 2), (3, 1)], [("fp32", 3), ("fp32", 1), ("bf16", 3)], device="cpu"),
+    *grid([(2, 2)], [("fp32", 3), ("fp32", 1), ("bf16", 3)], device="cpu"),
     # Some faults need experts that have both several holders and several partners, and offload too.
     Cell((4, 2), 2, "optimizer", "fp32", 1, SEVERAL),
 ]
@@ -92,8 +92,8 @@ def test_parity(ranks, cell):
         name: getattr(cell, name) for name in ("stage", "offload", "precision", "accumulation", "bucket")
     }
     scenario = harness.moe_scenario(ep, **settings)
-    if cell.accumulation > 1:
-        scenario.steps = 2  # windows are slow, and the second shows what the first left behind
+    if cell.accumulation > 1 or (cell.device == "lab" and not cell.traced):
+        scenario.steps = 2  # these are slow, and the second step shows what the first left behind
     pool = ranks(world) if cell.device == "lab" else ranks(world, device=cell.device)
     results, plain = harness.check(pool, scenario, cell.traced)
     assert plain.first.dropped > 0

@@ -23,8 +23,9 @@ from zmoe_lab.cases.catalog import CASES
 
 def parity(**wanted):
     """The first cell of the default suite with these settings, untraced so that `diagnose` cannot help."""
-    cell = next(c for c in test_parity.DEFAULT if all(getattr(c, name) == wanted[name] for name in wanted))
-    return partial(test_parity.test_parity, cell=cell._replace(traced=False))
+    cells = [cell for cell in test_parity.DEFAULT if cell._replace(**wanted) == cell]
+    assert cells, f"the default suite has no cell with {wanted}"
+    return partial(test_parity.test_parity, cell=cells[0]._replace(traced=False))
 
 
 def default(test, **arguments):

@@ -30,6 +30,7 @@ def expected(ranks):
     return ranks(2).run(lambda: portable_script.main(zl, zl.MoE, stage=3, offload=True, k=2))[0]
 
 
+@pytest.mark.exhaustive
 def test_one_host(expected, tmp_path):
     job = ["--nproc-per-node=2", portable_script.__file__, tmp_path / "curve"]
     subprocess.run([sys.executable, "-c", TORCHRUN_ON_LOOPBACK, *job], check=True, timeout=200)

@@ -79,6 +79,7 @@ def test_threads_can_launch_at_once():
     assert results == {2: [2, 2], 3: [3, 3, 3]}
 
 
+@pytest.mark.exhaustive
 def test_a_script_needs_no_main_guard_unless_the_ranks_import_it(tmp_path):
     (tmp_path / "library.py").write_text(
         "import zmoe_lab as zl\ndef work(): pass\nzl.launch(work, ranks=2, device='cpu')"

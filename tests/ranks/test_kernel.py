@@ -77,6 +77,7 @@ def test_interrupting_a_launch_leaves_only_the_fork_server(kernel):
     assert len(kernel.descendants()) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_killed_fork_server_is_replaced(kernel):
     """Here, because this process's own server holds the ranks that other tests share."""
     cell = "zl.launch(lambda: (os.kill(os.getppid(), 9), time.sleep(600)), ranks=1, device='cpu')"

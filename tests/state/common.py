@@ -1,5 +1,7 @@
 """Small things that the tests of accessors, checkpoints and pruning share."""
 
+from functools import cache
+
 import torch
 import torch.distributed as dist
 
@@ -53,4 +55,9 @@ def assert_equal(actual, expected):
 
 
 def weights(seed=0):
+    return {name: weight.clone() for name, weight in _weights(seed).items()}
+
+
+@cache
+def _weights(seed):
     return reference.distinct_weights(reference.Net(reference.PlainMoE), seed)

@@ -24,22 +24,23 @@ every_layout = pytest.mark.parametrize(("world", "ep", "stage", "offload", "prec
 def read_and_write(ep, settings):
     engine = common.start(ep, **settings)
     params, seen = dict(engine.module.named_parameters()), {}
-    assert all(zl.safe_get_shape(p) == common.weights()[name].shape for name, p in params.items())
+    weights = [common.weights(seed) for seed in range(4)]
+    assert all(zl.safe_get_shape(p) == weights[0][name].shape for name, p in params.items())
 
     for name, param in params.items():
-        zl.safe_set_full_fp32_param(param, common.weights(1)[name])
+        zl.safe_set_full_fp32_param(param, weights[1][name])
     seen["set"], seen["working"] = common.read(engine), common.working(engine)
 
     common.backward(engine)
     seen["grad"] = common.read(engine, zl.safe_get_full_grad)
     for name, param in params.items():
-        zl.safe_set_full_grad(param, common.weights(2)[name].round())  # exact in 16 bits
+        zl.safe_set_full_grad(param, weights[2][name].round())  # exact in 16 bits
     engine.step()
     seen["stepped"] = common.read(engine)
     seen["exp_avg"] = common.read(engine, zl.safe_get_full_optimizer_state, "exp_avg")
 
     for name, param in params.items():
-        zl.safe_set_full_optimizer_state(param, common.weights(3)[name], "exp_avg")
+        zl.safe_set_full_optimizer_state(param, weights[3][name], "exp_avg")
     seen["new exp_avg"] = common.read(engine, zl.safe_get_full_optimizer_state, "exp_avg")
     return seen, engine.get_global_grad_norm()
 

@@ -163,6 +163,7 @@ def load_few(folder):
     return common.working(engine)
 
 
+@pytest.mark.exhaustive
 def test_twelve_shards_keep_their_order(ranks, tmp_path):
     """Sorted as text, shard 10 comes before shard 2."""
     zl.launch(save_many, tmp_path, ranks=12, device="cpu")

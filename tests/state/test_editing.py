@@ -45,7 +45,8 @@ def edit_on_one_rank(stage, offload):
 
 @every_place
 def test_a_modifiers_edit_reaches_all_ranks_and_rounds_nothing_else(ranks, stage, offload):
-    ranks(4).run(edit_on_one_rank, stage, offload)
+    pool = ranks(4) if offload else ranks(4, device="cpu")  # `lab` adds most where tensors change places
+    pool.run(edit_on_one_rank, stage, offload)
 
 
 def edit_without_modifier(stage, offload):

@@ -29,6 +29,7 @@ def test_figures_and_widgets_carry_a_picture(healthy):
         assert "application/vnd.jupyter.widget-view+json" not in data  # JupyterLab would prefer it
 
 
+@pytest.mark.exhaustive
 def test_matplotlib_is_left_alone():
     script = (
         "import sys, matplotlib; before = [*dict.items(matplotlib.rcParams)];"

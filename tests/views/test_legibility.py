@@ -26,6 +26,7 @@ SHAPES = {
     },
     "many steps": {"ranks": 2, "layers": 1, "steps": 1500, "micros": 1, "kernels": 1},
 }
+LARGE = {"32 ranks", "300 parameters", "many steps"}
 
 
 def test_the_reader_notices_faults():
@@ -45,7 +46,9 @@ def test_a_label_is_drawn_where_it_says(tmp_path):
     assert ink == pytest.approx(labels(sheet.figure)[0].get_window_extent().extents, abs=5)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    "shape", [pytest.param(name, marks=pytest.mark.exhaustive if name in LARGE else ()) for name in SHAPES]
+)
 def test_made_up_runs(shape):
     trace = synthetic(**SHAPES[shape])
     assert_readable(trace, rank=trace.info.ranks[-1])
