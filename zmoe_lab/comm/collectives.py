@@ -14,6 +14,10 @@ from zmoe_lab import device
 from zmoe_lab.comm import direct
 from zmoe_lab.comm.groups import Group
 
+# Older releases of torch know these two by other names.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
 
 @dataclass
 class Pending:
@@ -48,7 +52,7 @@ def reduce_scatter(out: Tensor, matrix: Tensor, group: Group) -> Pending:
         return Pending()
     if matrix.is_cpu:
         return _directly("reduce_scatter", direct.reduce_scatter, group, out, matrix)
-    return Pending(dist.reduce_scatter_single(out, matrix.view(-1), group=group.handle, async_op=True))
+    return Pending(_reduce_scatter(out, matrix.view(-1), group=group.handle, async_op=True))
 
 
 def all_gather(matrix: Tensor, group: Group) -> Pending:
@@ -58,7 +62,7 @@ def all_gather(matrix: Tensor, group: Group) -> Pending:
     own = matrix[group.index]
     if matrix.is_cpu:
         return _directly("all_gather", direct.all_gather, group, matrix, own)
-    return Pending(dist.all_gather_single(matrix.view(-1), own, group=group.handle, async_op=True))
+    return Pending(_all_gather(matrix.view(-1), own, group=group.handle, async_op=True))
 
 
 def all_to_all(
