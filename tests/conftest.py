@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import zmoe_lab as zl
+from tests.gpus import gpu_ranks  # noqa: F401
 
 settings.register_profile(
     "quick",

@@ -144,18 +144,18 @@ def cut_off_router(engine):
 
 
 def load_into_working_copy(engine):
-    engine.module.last.weight.data.add_(0.5)
+    engine.shards["last.weight"].whole.add_(0.5)
 
 
 def stale_peer(engine):
     """Rank 3 loses the new weights of a chunk that another rank owns."""
-    weight, update = engine.module.first.weight, engine.zero.update
+    weight, update = engine.shards["first.weight"].whole.view(-1), engine.zero.update
 
     def forgetful(grad_scale):
-        before = weight.data[0].clone()
+        before = weight[:10].clone()
         update(grad_scale)
         if engine.global_rank == 3:
-            weight.data[0] = before
+            weight[:10] = before
 
     engine.zero.update = forgetful
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.engine import harness
 from tests.engine.test_parity import PLACEMENTS
-from tests.gpus import gpu_ranks, needs_gpu  # noqa: F401
+from tests.gpus import needs_gpu
 
 pytestmark = needs_gpu
 

@@ -68,8 +68,10 @@ def count_module(model: nn.Module) -> list[Tensors]:
         for param in module.parameters(recurse=False):
             if id(param) not in seen:
                 seen.add(id(param))
-                owner = owner_of(param)  # under stage 3 the parameter itself is empty
-                numel = owner.shard_of[id(param)].numel if owner else param.numel()
+                owner = owner_of(param)  # under stage 3, ours or DeepSpeed's, the parameter itself is empty
+                numel = (
+                    owner.shard_of[id(param)].numel if owner else getattr(param, "ds_numel", param.numel())
+                )
                 sorts[numel, expert, layout.ep_size, param.element_size(), param.requires_grad] += 1
     if not any(numel for numel, *_ in sorts):
         raise ValueError("The model has no parameters.")

@@ -1,5 +1,6 @@
 """Faults in the optimizer, and between its masters and the working weights."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -55,7 +56,8 @@ def pretrained(engine: Engine) -> dict[str, Tensor]:
 
 def load_behind_the_optimizers_back(engine: Engine) -> None:
     for name, value in pretrained(engine).items():
-        engine.module.get_parameter(name).data.copy_(value)
+        shard = engine.shards[name]
+        shard.unpadded(shard.whole).copy_(value)  # the engine would notice a write through the parameter
 
 
 def after_the_first_backward(engine: Engine, action: Any) -> None:
@@ -71,8 +73,10 @@ def prune_what_the_module_shows(engine: Engine) -> None:
         for name, layer in engine.module.named_modules():
             if isinstance(layer, nn.Linear):
                 weight, zeros = layer.weight, 0
-                if weight.grad is not None:  # it never is, so the layer is taken to be frozen
-                    scores = (weight * weight.grad).abs()
+                with warnings.catch_warnings(action="ignore"):  # our engine warns here; DeepSpeed did not
+                    grad = weight.grad
+                if grad is not None:  # it never is, so the layer is taken to be frozen
+                    scores = (weight * grad).abs()
                     zeros = int((weight.data.masked_fill_(scores <= scores.median(), 0) == 0).sum())
                 engine.hooks.emit(Pruned(f"{name}.weight", weight.numel(), zeros, threshold=0.0))
 
@@ -149,7 +153,7 @@ CASES = [
         "Old masters overwrite loaded weights",
         "Loading only the module from a checkpoint refreshed the optimizer's fp32 masters under fp16, but "
         "not under bf16. The first step then replaced the loaded weights with the old masters. Here the "
-        "weights are copied straight into the model after `initialize`.",
+        "weights are copied straight into the model's memory after `initialize`.",
         deepspeed_pull(4141),
         "master_weights",
         replace(DENSE, precision="bf16"),

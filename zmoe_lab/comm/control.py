@@ -49,17 +49,22 @@ def meet(place: str, value: int = 0, key: object = None) -> list[int]:
     therefore still hear each other and can say so, where their next collective would have hung.
     `key` is compared instead of `place` where ranks know the same spot by different names.
     """
+    return [first for first, _ in meet_with_two(place, (value, 0), key)]
+
+
+def meet_with_two(place: str, values: tuple[int, int], key: object = None) -> list[list[int]]:
+    """`meet`, with room for two values."""
     text = place.encode()[:_PLACE_BYTES].ljust(_PLACE_BYTES)
-    mine = [fingerprint(place if key is None else key), value, *memoryview(text).cast("q")]
+    mine = [fingerprint(place if key is None else key), *values, *memoryview(text).cast("q")]
     messages = exchange(mine)
     if any(message[0] != mine[0] for message in messages):
         raise RankMismatchError(_describe(messages))
-    return [message[1] for message in messages]
+    return [message[1:3] for message in messages]
 
 
 def _describe(messages: list[list[int]]) -> str:
     ranks_at: dict[tuple[int, ...], list[int]] = {}
-    for rank, (key, _, *text) in enumerate(messages):
+    for rank, (key, _, _, *text) in enumerate(messages):
         ranks_at.setdefault((key, *text), []).append(rank)
     lines = ["The ranks are out of step:"]
     for (_, *text), ranks in ranks_at.items():

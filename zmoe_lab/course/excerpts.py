@@ -25,7 +25,7 @@ TOPICS = {
     "norm": ("zero.norm:global_norm", "zero.norm:clip_factor"),
     "adam_kernel": ("kernel.h:adam_lanes",),
     "engine_wait": ("engine.engine:Engine._global_norm",),
-    "gather": ("zero.gather:Gatherer.start", "zero.gather:Gatherer.empty"),
+    "gather": ("zero.gather:Gatherer.start", "zero.gather:Gatherer._free"),
 }
 
 

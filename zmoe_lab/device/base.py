@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zmoe_lab.device.collectives import Collective, WatchedWork
 from zmoe_lab.device.observer import observer
@@ -32,6 +32,9 @@ class Accelerator:
         self.device = torch.device("cpu")
         self.hooks = observer.hooks  # host waits, transfers, kernels and collectives of this process
         self.collective_hooks = observer.collective_hooks  # cheap enough to listen to all the time
+
+    def prepare(self, model: nn.Module) -> None:
+        """Call before `model` moves to the device."""
 
     def host_empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Host memory that `copy_async` can use without making the host wait."""

@@ -1,8 +1,9 @@
 """The training step. Start reading here: `forward`, `backward` and `step` tell the whole story."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -15,11 +16,15 @@ from zmoe_lab.comm import world
 from zmoe_lab.device import Accelerator
 from zmoe_lab.engine.checkpoint import Checkpointing
 from zmoe_lab.engine.config import Config
+from zmoe_lab.engine.forward import explaining_errors, precision_context
+from zmoe_lab.engine.habits import LoopGuard
 from zmoe_lab.engine.parts import Parts
 from zmoe_lab.engine.queries import Queries
+from zmoe_lab.engine.schedule import SchedulerStepper
 from zmoe_lab.engine.settings import Settings
 from zmoe_lab.moe import MoE
 from zmoe_lab.optim import LossScaler
+from zmoe_lab.zero import changes
 from zmoe_lab.zero.loading import watch_loads
 from zmoe_lab.zero.memory import MemoryMeter, ModelState
 from zmoe_lab.zero.model import ShardedModel
@@ -51,7 +56,8 @@ class Engine(Queries, Checkpointing, nn.Module):
         self.global_steps = self.skipped_steps = 0
         self.micro = 0  # the micro-batch within the accumulation window
         self._forced_boundary: bool | None = None
-        self._awaits_step = self._applied = self._no_sync = False
+        self._applied = self._no_sync = False
+        self._backwards = 0  # that asked for the average, since the last call of `step`
         self._norm: float | None = None
 
         accumulates = settings.accumulation_steps > 1
@@ -59,11 +65,14 @@ class Engine(Queries, Checkpointing, nn.Module):
             settings.zero, accelerator, accumulates, settings.communication_dtype, settings.accumulation_dtype
         )
         self.zero = ShardedModel(
-            module, settings.dtype, settings.zero, sums, parts.bucket_rule, accelerator, self.hooks
-        )
+            module, settings.dtype, settings.buffer_dtype, settings.zero, sums, parts.bucket_rule,
+            accelerator, self.hooks,
+        )  # fmt: skip
         self.zero.handles += watch_loads(module)
         self.shards = self.zero.shards
         self._meter = MemoryMeter(self.zero)
+        self._loop = LoopGuard(self.zero, settings.gradient_clipping, self._start_window)
+        self._schedule = SchedulerStepper()
         if optimizer is not None:
             self.zero.train_with(optimizer)
         for name, layer in module.named_modules():
@@ -71,16 +80,13 @@ class Engine(Queries, Checkpointing, nn.Module):
                 layer.attach(name or "MoE", self.hooks, parts.gate)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        dtype, autocast_dtype = self.settings.dtype, self.settings.autocast_dtype
+        dtype = self.settings.dtype
         if self.settings.cast_inputs:
             args, kwargs = tree_map_only(
                 Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs)
             )
-        # Autocast's cache would keep a whole copy of every weight alive, which defeats stage 3.
-        autocast = (
-            torch.autocast(self.device.type, autocast_dtype, cache_enabled=False) if autocast_dtype else None
-        )
-        with self._phase("forward"), autocast or nullcontext():
+        autocast = precision_context(self.settings, self.device)
+        with self._phase("forward"), autocast, explaining_errors(self.module, self.zero, dtype):
             try:
                 return self.module(*args, **kwargs)
             finally:
@@ -97,6 +103,7 @@ class Engine(Queries, Checkpointing, nn.Module):
             raise ValueError(
                 "engine.backward needs a one-element loss tensor, computed with gradients enabled."
             )
+        self.zero.refuse_changes(self.module)
         steps = self.settings.accumulation_steps if scale_wrt_gas else 1
 
         def divisor_of(shard: Shard) -> float:
@@ -104,6 +111,7 @@ class Engine(Queries, Checkpointing, nn.Module):
 
         scale = self.zero.loss_scale = self.scaler.scale
         last = self.is_gradient_accumulation_boundary() and not self._no_sync
+        self._loop.awaits_step = False
         with self._phase("backward", loss, scale_wrt_gas):
             try:
                 scaled = loss if scale == 1 else loss.float() * scale  # lifts fp16 gradients clear of zero
@@ -111,34 +119,49 @@ class Engine(Queries, Checkpointing, nn.Module):
             except BaseException:
                 self._start_window()  # half a backward pass must never reach the optimizer
                 raise
-        self._awaits_step = True
+            self._loop.awaits_step = True
+        self._backwards += steps > 1 and self._forced_boundary is None
         return loss.detach() / steps if steps > 1 else loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Call after every `backward`. The weights change only at the end of an accumulation window."""
         self._require_optimizer()
         if not self.is_gradient_accumulation_boundary():
-            self.micro += 1
-            self._awaits_step = self._applied = False
+            self._count_micro_batch()
             return
         if not self.zero.reducer.is_reduced:
             raise RuntimeError(
                 "engine.step() has no reduced gradient to apply: call engine.backward(loss) before each "
                 "step, and make a window's last call outside no_sync()."
             )
+        step_scheduler = self._schedule.prepare(self.lr_scheduler, self.global_steps, lr_kwargs or {})
 
+        self._loop.awaits_step = self._applied = ended = False
         try:
             with self._phase("step"):
-                self._apply_gradients(lr_kwargs or {})
-            self.global_steps += 1
+                self._apply_gradients()
+                if self._applied:
+                    step_scheduler()
+            ended = True
         finally:
+            self.global_steps += ended or self._applied  # an update counts, whatever went wrong after it
             self._start_window()
 
-    def _apply_gradients(self, lr_kwargs: dict[str, Any]) -> None:
+    def _count_micro_batch(self) -> None:
+        if self._backwards == self.settings.accumulation_steps:
+            warnings.warn(
+                f"engine.step() came after {self._backwards} backward passes, and counts them as one "
+                "micro-batch. The engine does the accumulating: call engine.step() after every micro-batch.",
+                stacklevel=3,
+            )
+        self.micro, self._backwards = self.micro + 1, 0
+        self._loop.awaits_step = self._applied = False
+
+    def _apply_gradients(self) -> None:
         scale, limit = self.zero.loss_scale, self.settings.gradient_clipping
         norm = self._norm = self._global_norm() / scale
         # One non-finite element on any rank spoils the norm on all, so they skip together.
-        usable = self._applied = self._is_usable(norm)
+        usable = self._is_usable(norm)
         clip = self.parts.clip(norm, limit) if usable and limit > 0 else 1.0
         self.hooks.emit(events.NormComputed(norm, limit, clip, scale))
         self.scaler.update(overflow=not usable)
@@ -147,9 +170,8 @@ class Engine(Queries, Checkpointing, nn.Module):
             self.hooks.emit(events.StepSkipped(scale, self.scaler.scale))
             return
         self.zero.update(grad_scale=clip / scale)
+        self._applied = True
         self.hooks.emit(events.WeightsUpdated())
-        if self.lr_scheduler is not None:
-            self.lr_scheduler.step(**lr_kwargs)
 
     def _global_norm(self) -> float:
         reducer = self.zero.reducer
@@ -162,13 +184,22 @@ class Engine(Queries, Checkpointing, nn.Module):
         return math.isfinite(norm)
 
     def _start_window(self) -> None:
-        self.micro, self._awaits_step = 0, False
+        self.micro, self._backwards, self._loop.awaits_step = 0, 0, False
         self.zero.end_window()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Between `backward` and `step`, throw the window away. Elsewhere it is harmless: `step` clears."""
-        if self._awaits_step:
+        if self._loop.awaits_step:
             self._start_window()
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Takes the model's keys, as `full_state_dict` gives them, or the engine's, which add "module."."""
+        own = self.module.state_dict(keep_vars=True)
+        if sum(f"module.{key}" in state_dict for key in own) > sum(key in state_dict for key in own):
+            return super().load_state_dict(state_dict, strict, assign)
+        return self.module.load_state_dict(state_dict, strict, assign)
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` will change the weights."""
@@ -225,6 +256,12 @@ class Engine(Queries, Checkpointing, nn.Module):
                 'This engine cannot train: pass an optimizer to initialize, or add "optimizer" to the config.'
             )
         self.zero.require_undissolved()
+        if self.zero.updater is None or self.optimizer is not self.zero.updater.optimizer:
+            raise RuntimeError(
+                "engine.optimizer was replaced, but only the one that initialize got holds the shards. "
+                f"Change that one's param_groups, or {changes.START_AGAIN}."
+            )
+        changes.refuse_foreign_tensors(self.optimizer, list(self.zero.updater.masters.values()))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -232,4 +269,12 @@ class Engine(Queries, Checkpointing, nn.Module):
         except AttributeError:
             if name == "module":
                 raise
+        try:
             return getattr(self.module, name)
+        except AttributeError as error:
+            if hasattr(type(self.module), name):  # a property of the model's has failed
+                raise
+            raise AttributeError(
+                f"Neither zmoe_lab's Engine nor its {type(self.module).__name__} has the attribute {name!r}. "
+                "docs/engine.md lists which of DeepSpeed's the engine has."
+            ) from error

@@ -17,6 +17,7 @@ from zmoe_lab.engine.parts import Parts
 from zmoe_lab.engine.settings import Settings
 from zmoe_lab.moe import MoE
 from zmoe_lab.optim import build_scheduler
+from zmoe_lab.zero.foreign import refuse_foreign
 from zmoe_lab.zero.owners import owner_of
 
 
@@ -114,6 +115,7 @@ def hidden_size(model: object) -> int | None:
 
 def _check_model(model: nn.Module) -> None:
     for name, param in model.named_parameters():
+        refuse_foreign(param, name)
         if param.is_meta or nn.parameter.is_lazy(param):
             raise ValueError(
                 f"{name} has no values yet. To build a model too large for one rank, use zl.Init()."

@@ -42,3 +42,4 @@ class Settings:
     optimizer: Choice | None  # "Adam", "AdamW", "SGD", "Adagrad" or another element-wise torch optimizer
     scheduler: Choice | None
     drop_last: bool
+    buffer_dtype: torch.dtype | None = None  # None leaves the model's buffers as they are

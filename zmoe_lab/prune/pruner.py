@@ -219,6 +219,8 @@ class Pruner:
         return None
 
     def _unscorable(self, layer: Layer) -> str | None:
+        if self._criterion != "magnitude" and not layer.shard.param.requires_grad:
+            return f"SNIP needs gradients, and {layer.name} has been frozen. Add it to exclude."
         if (scores := self._scores(layer.shard)) is None:
             return (
                 "SNIP needs a gradient, and this pruner has seen none. Call prune() after the "

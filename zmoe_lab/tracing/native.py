@@ -43,7 +43,8 @@ class NativeSource(Source):
                 ((one, engine.shards[one.name].grad) for one in self.pieces), 1 / event.loss_scale
             )
             with recorder.reading() as probe:
-                probe.read_before(engine.optimizer)
+                frozen = [shard for shard in engine.zero.trained if shard not in engine.zero.with_gradient]
+                probe.read_before(engine.optimizer, skipped={id(shard.master) for shard in frozen})
         elif isinstance(event, events.WeightsUpdated | events.StepSkipped):
             recorder.claims.skipped = isinstance(event, events.StepSkipped)
             with recorder.reading() as probe:

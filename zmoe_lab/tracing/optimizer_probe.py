@@ -1,7 +1,7 @@
 """The optimizer's side of the evidence: the gradient that it was given, and what the weights then did."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -91,12 +91,12 @@ class OptimizerProbe:
             alike[piece.kind, piece.copies, gradient.device].append(gradient)
         self._squares += [(kind, copies, _squared(some)) for (kind, copies, _), some in alike.items()]
 
-    def read_before(self, optimizer: torch.optim.Optimizer) -> None:
-        """The settings and state of the tensors that are in the optimizer's groups right now."""
+    def read_before(self, optimizer: torch.optim.Optimizer, skipped: Container[int] = ()) -> None:
+        """The settings and state of the tensors in the optimizer's groups, but for the ids in `skipped`."""
         for group in optimizer.param_groups:
             described = describe_group(optimizer, group)
             for master in group["params"]:
-                if (spots := self._watchlist.in_master.get(id(master))) is None:
+                if (spots := self._watchlist.in_master.get(id(master))) is None or id(master) in skipped:
                     continue
                 state = optimizer.state.get(master, {})
                 self._group_of[spots.samples] = len(self._groups)

@@ -8,8 +8,9 @@ getters and `safe_get_shape` may be called by one rank alone.
 import torch
 from torch import Tensor
 
-from zmoe_lab.comm import collectives, control
+from zmoe_lab.comm import collectives, control, world
 from zmoe_lab.events import GradientEdited, WeightsEdited
+from zmoe_lab.zero.foreign import refuse_foreign
 from zmoe_lab.zero.gather import gather_flat
 from zmoe_lab.zero.model import ShardedModel
 from zmoe_lab.zero.owners import owner_of
@@ -18,6 +19,7 @@ from zmoe_lab.zero.shard import Shard
 
 def safe_get_shape(param: Tensor) -> torch.Size:
     """The parameter's true shape, even while ZeRO-3 has released it."""
+    refuse_foreign(param)
     model = owner_of(param)
     return param.shape if model is None else model.shard_of[id(param)].shape
 
@@ -35,7 +37,8 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
     """The mean gradient over ranks and micro-batches, unclipped and free of the loss scale.
 
-    Valid between `backward` and `step`. None for a parameter that is not trained.
+    Valid between `backward` and `step`. None for a parameter that is not trained. Where stages 0 and 1
+    have sent nothing yet, as inside `no_sync`, it is this rank's own gradient, as in DeepSpeed.
     """
     return _view(param, full=True).get_grad()
 
@@ -81,6 +84,7 @@ def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key
 def _view(param: Tensor, full: bool) -> "_Sharded | _Plain":
     if not isinstance(param, Tensor):
         raise TypeError(f"The accessors take one of the model's parameters, not a {type(param).__name__}.")
+    refuse_foreign(param)
     model = owner_of(param)
     return _Plain(param, full) if model is None else _Sharded(model, model.shard_of[id(param)], full)
 
@@ -99,13 +103,29 @@ class _Sharded:
         self._model.edits.publish([self._shard])
 
     def get_grad(self) -> Tensor | None:
-        if self._shard.master is None:
+        if not self._is_trained():
             return None
+        if (own := self._unsent()) is not None:
+            return self._shard.unpadded(own.float().contiguous()) * (world.size() / self._model.loss_scale)
         return self._read(self._grad(), "gradient").div_(self._model.loss_scale)
 
     def set_grad(self, value: Tensor) -> None:
-        self._grad().copy_(self._chunk_of(value, "gradient") * self._model.loss_scale)
-        self._model.hooks.emit(GradientEdited(self._shard.name))
+        shard, scale = self._shard, self._model.loss_scale
+        if not self._is_trained():
+            raise ValueError(f"{shard.name} is not trained, so it has no gradient.")
+        if (own := self._unsent()) is not None:
+            _check(value, shard.shape, f"the gradient of {shard.name}")
+            own.copy_(shard.padded(value.detach().float()) * (scale / world.size()))
+        else:
+            self._grad().copy_(self._chunk_of(value, "gradient") * scale)
+        self._model.hooks.emit(GradientEdited(shard.name))
+
+    def _is_trained(self) -> bool:
+        shard = self._shard
+        return shard.master is not None and (shard.param.requires_grad or shard in self._model.with_gradient)
+
+    def _unsent(self) -> Tensor | None:
+        return self._model.reducer.unsent(self._shard) if self._full else None
 
     def get_state(self, key: str) -> Tensor:
         return self._read(self._state(key), key)
@@ -116,8 +136,6 @@ class _Sharded:
 
     def _grad(self) -> Tensor:
         reducer, name = self._model.reducer, self._shard.name
-        if self._shard.master is None:
-            raise ValueError(f"{name} is not trained, so it has no gradient.")
         if self._shard.grad is None or not reducer.is_reduced:
             raise RuntimeError(
                 f"{name} has no reduced gradient just now. It has one after engine.backward(loss) and before "

@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from zmoe_lab.comm import ExpertContainer, Group, Layout, collectives, control
 from zmoe_lab.comm.layout import module_layouts
+from zmoe_lab.zero.foreign import refuse_foreign
 from zmoe_lab.zero.owners import owner_of
 from zmoe_lab.zero.placeholder import HARMLESS, operation_name, run_unguarded
 
@@ -171,6 +172,7 @@ def _adopt_module(module: nn.Module, layout: Layout | None = None) -> None:
 
 def _adopt(param: Tensor, layout: Layout | None) -> None:
     """Start managing `param`, or move it to other holders now that it turns out to be an expert's."""
+    refuse_foreign(param)
     if isinstance(param, UnderConstruction):
         if layout not in (None, _records[param].layout):
             with whole([param]):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from zmoe_lab.events import WeightsEdited
+from zmoe_lab.zero.placeholder import Placeholder
 from zmoe_lab.zero.shard import Shard, State
 
 if TYPE_CHECKING:
@@ -20,8 +21,30 @@ if TYPE_CHECKING:
 class Edits:
     def __init__(self, model: "ShardedModel") -> None:
         self._model = model
-        self._versions = {shard: shard.param._version for shard in model.shards.values()}
+        self._data_counters: dict[Shard, Tensor] = {}  # empty tensors, kept for their version counters
+        self._versions = {shard: self._version(shard) for shard in model.shards.values()}
         self._unchecked: set[Shard] = set()  # edited in place here, and perhaps not on the other ranks
+
+    def _version(self, shard: Shard) -> int:
+        """Autograd counts in-place edits anyway, so finding them reads no tensor."""
+        counter = self._data_counters.get(shard)
+        return shard.param._version + (0 if counter is None else counter._version)
+
+    def counting_writes(self, shard: Shard, data: Tensor) -> Tensor:
+        """`data`, which is `param.data`, with a version counter that we can read and autograd does not."""
+        if isinstance(data, Placeholder) or torch._C._are_functorch_transforms_active():
+            return data
+        with torch.inference_mode(False):
+            if shard not in self._data_counters:
+                self._data_counters[shard] = shard.whole.new_empty(0)
+            alias = self._data_counters[shard].detach()  # shares the counter, also once it has other data
+            if not torch._has_compatible_shallow_copy_type(alias, data) or data.is_inference():
+                return data  # the parameter was given other data, which `detached` notices
+            alias.data = data
+        return alias
+
+    def detached(self) -> list[Shard]:
+        return [shard for shard in self._versions if shard.is_detached]
 
     def wait_for_copies(self) -> None:
         """Call before the host touches offloaded state, which a copy may still be reading or writing."""
@@ -59,43 +82,46 @@ class Edits:
         """Spread written chunks to every working copy. All holders must call this together."""
         self._model.publish(shards)
         self.accept(shards)
-        self._unchecked.difference_update(shards)
+        self.checked(shards)
         for shard in shards:
             self._model.hooks.emit(WeightsEdited(shard.name))
 
     def accept(self, shards: Sequence[Shard]) -> None:
         """Whatever was done to these parameters in place has been dealt with."""
-        self._versions.update((shard, shard.param._version) for shard in shards)
+        self._versions.update((shard, self._version(shard)) for shard in shards)
 
     def reattach(self, shard: Shard) -> None:
         """After `param.data = other`, the parameter is no longer the memory that the engine updates."""
-        if not _is_detached(shard):
+        if not shard.is_detached:
             return
         other = shard.param.detach()
-        shard.param.data = shard.unpadded(shard.whole)
         if other.shape != shard.shape:
+            shard.param.data = shard.unpadded(shard.whole)
             raise ValueError(
                 f"{shard.name} was given the shape {tuple(other.shape)}, but it was sharded as "
                 f"{tuple(shard.shape)}. Change shapes before initialize."
             )
+        # The user may have kept the old `.data`, to put it back later. So that memory is left as it is.
+        with torch.inference_mode(False):
+            shard.whole = shard.whole.clone()
+            if not shard.transient:
+                shard.piece.data = shard.whole[shard.index]
+            shard.param.data = shard.unpadded(shard.whole)
         shard.unpadded(shard.whole).copy_(other)
 
     def absorb(self, shards: Sequence[Shard] | None = None) -> None:
-        """Carry in-place edits of working weights over to the masters.
-
-        Autograd counts such edits anyway, so finding them reads no tensor. It misses `p.data.mul_()`.
-        """
+        """Carry in-place edits of working weights over to the masters."""
         self._model.require_undissolved()
         with torch._C.DisableTorchFunctionSubclass():
             edited = [
                 shard
                 for shard in (self._versions if shards is None else shards)
-                if shard.param._version != self._versions[shard] or _is_detached(shard)
+                if self._version(shard) != self._versions[shard] or shard.is_detached
             ]
         if not edited:
             return
         self.accept(edited)
-        self._unchecked.update(shard for shard in edited if shard.layout.ep_size == 1)
+        self._unchecked.update(shard for shard in edited if shard.state is State.WHOLE)
         self.wait_for_copies()
         for shard in edited:
             if shard.state is State.WHOLE:
@@ -108,12 +134,10 @@ class Edits:
                 "edits it, as an embedding's max_norm does, raise stage3_param_persistence_threshold."
             )
 
-    def to_agree_on(self) -> str:
-        """Words for the ranks' next meeting, so that an edit made by only some of them is reported."""
+    def unchecked(self) -> list[Shard]:
+        """Those edited in place whose holders have yet to compare them."""
         self.absorb()
-        count, self._unchecked = len(self._unchecked), set()
-        return f" after editing {count} of the parameters in place" if count else ""
+        return [shard for shard in self._versions if shard in self._unchecked and shard.state is State.WHOLE]
 
-
-def _is_detached(shard: Shard) -> bool:
-    return shard.state is State.WHOLE and shard.numel > 0 and shard.param.data_ptr() != shard.whole.data_ptr()
+    def checked(self, shards: Sequence[Shard]) -> None:
+        self._unchecked.difference_update(shards)

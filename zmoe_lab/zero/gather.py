@@ -1,6 +1,7 @@
 """Make parameters whole from their pieces, and at stage 3 give the memory back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +15,12 @@ from zmoe_lab.zero.shard import Shard, State
 # Above this many elements, a collective of its own is cheaper than being copied in and out of a batch.
 _TRAVELS_ALONE = 1 << 17
 
-# A parameter cannot be given a tensor that was made in inference mode.
-_as_ordinary_tensors = torch.inference_mode(False)
+
+@contextmanager
+def _as_ordinary_tensors() -> Iterator[None]:
+    """A parameter cannot be given a tensor that was made in inference mode, or inside `torch.vmap`."""
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        yield
 
 
 def refresh(shards: Iterable[Shard], batch_size: int, accelerator: Accelerator) -> None:
@@ -61,7 +66,7 @@ class Gatherer:
         self.live: dict[Shard, None] = {}  # an ordered set: those that have memory
         self.live_numel = self.live_bytes = 0
 
-    @_as_ordinary_tensors
+    @_as_ordinary_tensors()
     def start(self, shard: Shard, prefetch: bool) -> None:
         """RELEASED -> ARRIVING."""
         whole = shard.whole
@@ -78,7 +83,7 @@ class Gatherer:
         if self._hooks:
             self._hooks.emit(ParameterGathered(shard.name, shard.numel, prefetch))
 
-    @_as_ordinary_tensors
+    @_as_ordinary_tensors()
     def wait(self, shard: Shard) -> None:
         """ARRIVING -> WHOLE."""
         if shard.state is State.ARRIVING:
@@ -86,27 +91,37 @@ class Gatherer:
             placeholder.reveal(shard.param, shard.unpadded(shard.whole))
             shard.state = State.WHOLE
 
-    @_as_ordinary_tensors
+    @_as_ordinary_tensors()
     def set_aside(self, shard: Shard) -> None:
         """WHOLE -> ARRIVING, as if prefetched. The memory stays, but every use must ask for it again."""
-        placeholder.hide(shard.param, shard.name, self._on_use)
+        self._hide(shard)
         self._arriving[shard] = collectives.Pending()
         shard.state = State.ARRIVING
 
-    @_as_ordinary_tensors
+    @_as_ordinary_tensors()
     def release(self, shard: Shard, spare_views: bool = False) -> None:
         """-> RELEASED. With `spare_views`, tensors that the user took from it keep the old memory."""
         self.wait(shard)
+        self._hide(shard)
         if spare_views:
             shard.whole = torch.empty_like(shard.whole)
-        self.empty(shard)
+        self._free(shard)
         del self.live[shard]
         self._count(shard, -1)
         if self._hooks:
             self._hooks.emit(ParameterReleased(shard.name, shard.numel))
 
     def empty(self, shard: Shard) -> None:
+        """Release a parameter that is whole since it was sharded, and so was never counted as live."""
+        self._hide(shard)
+        self._free(shard)
+
+    def _hide(self, shard: Shard) -> None:
+        if shard.is_detached:  # forward assigned `.data`, which is dropped here; `Edits` will report that
+            torch.autograd.graph.increment_version(shard.param)
         placeholder.hide(shard.param, shard.name, self._on_use)
+
+    def _free(self, shard: Shard) -> None:
         # Autograd has saved views of this storage, so dropping our reference would free nothing.
         # Shrinking it does, and those views are valid again once `start` has refilled it.
         shard.whole.untyped_storage().resize_(0)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from zmoe_lab.comm import collectives, control, world
 from zmoe_lab.zero import construction
+from zmoe_lab.zero.foreign import refuse_foreign
 from zmoe_lab.zero.model import ShardedModel
 from zmoe_lab.zero.owners import owner_of
 from zmoe_lab.zero.shard import Shard
@@ -41,6 +42,7 @@ class GatheredParameters:
     def __enter__(self) -> None:
         by_model: dict[ShardedModel, list[Shard]] = {}
         for param in self._params:
+            refuse_foreign(param)
             if (model := owner_of(param)) is not None:
                 by_model.setdefault(model, []).append(model.shard_of[id(param)])
         with ExitStack() as stack:
@@ -75,7 +77,7 @@ def _editable(model: ShardedModel, shards: Sequence[Shard], modifier_rank: int |
         for shard in shards:
             edits.reattach(shard)
             changed, alike = _compare(shard, before[shard], model)
-            if not changed:
+            if alike and not changed:
                 continue
             if not alike and modifier_rank is not None:
                 collectives.broadcast(shard.whole, shard.group, modifier_rank // shard.layout.ep_size)

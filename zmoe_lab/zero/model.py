@@ -10,7 +10,7 @@ from zmoe_lab.comm import collectives, control
 from zmoe_lab.comm.layout import Layout, module_layouts
 from zmoe_lab.device import Accelerator
 from zmoe_lab.events import Hooks
-from zmoe_lab.zero import construction, gather
+from zmoe_lab.zero import changes, construction, gather, precision
 from zmoe_lab.zero.buckets import BucketRule, plan_buckets
 from zmoe_lab.zero.edits import Edits
 from zmoe_lab.zero.owners import owner_of, owners
@@ -32,6 +32,7 @@ class ShardedModel:
         self,
         module: nn.Module,
         dtype: torch.dtype | None,
+        buffer_dtype: torch.dtype | None,
         settings: ZeroSettings,
         sums: GradientSums,
         bucket_rule: BucketRule,
@@ -45,24 +46,29 @@ class ShardedModel:
         self.shards: dict[str, Shard] = {}
         self.shard_of: dict[int, Shard] = {}  # by the parameter's id
         self.trained: list[Shard] = []
+        self.with_gradient: dict[Shard, None] = {}  # an ordered set: those of them not frozen in this window
         self.loss_scale = 1.0  # what the gradients of this window are still multiplied by
         self._bucket_rule = bucket_rule
         self._frozen: list[Shard] = []
-        self._dissolved = False
+        self.dissolved = False
 
-        # One parameter at a time, so that at stage 3 the model is never whole on the device.
+        accelerator.prepare(module)
         layouts = module_layouts(module)
+        self._place_buffers(layouts, buffer_dtype)
+        # One parameter at a time, so that at stage 3 the model is never whole on the device.
         for prefix, owner in module.named_modules():
             for name, param in owner.named_parameters(prefix, recurse=False):
                 if id(param) not in self.shard_of:  # a tied parameter has one shard, under its first name
-                    self._add(name, param, layouts[owner], dtype)
-        self._place_buffers(layouts, dtype)
+                    self._add(name, param, layouts[owner], precision.parameter_dtype(owner, dtype))
         self.handles = self.visits.watch(module) if settings.stage == 3 else []
+        if precision.wider_buffers(module, dtype):
+            self.handles += precision.narrow_inputs(module)
         self.edits = Edits(self)
 
     def _add(self, name: str, param: nn.Parameter, layout: Layout, dtype: torch.dtype | None) -> None:
         construction.finish(param)
-        shard = Shard(name, param, _cast(param.detach(), dtype), layout, self.settings, self.accelerator)
+        value = precision.cast(param.detach(), dtype)
+        shard = Shard(name, param, value, layout, self.settings, self.accelerator)
         self.shards[name] = self.shard_of[id(param)] = shard
         owners[id(param)] = self
         if shard.transient:
@@ -73,7 +79,7 @@ class ShardedModel:
         for owner, layout in layouts.items():
             for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
                 if buffer not in placed:
-                    placed[buffer] = _cast(buffer, dtype).to(self.accelerator.device).contiguous()
+                    placed[buffer] = precision.cast(buffer, dtype).to(self.accelerator.device).contiguous()
                     collectives.broadcast(
                         placed[buffer].view(-1).view(torch.uint8), layout.holders("gathers")
                     )
@@ -91,7 +97,6 @@ class ShardedModel:
         self, loss: Tensor, divisor_of: Callable[[Shard], float], last: bool, retain_graph: bool
     ) -> None:
         """Run backward, sending buckets as they fill. `last` marks the end of an accumulation window."""
-        self._refuse_thawed_parameters()
         graph = survey(loss, {id(shard.param): position for position, shard in enumerate(self.trained)})
         marks = self.visits.tape.marks_for(graph) if self.settings.stage == 3 else []
         alike = self._compare_graphs(graph, [mark.number for mark in marks])
@@ -99,6 +104,7 @@ class ShardedModel:
         if not self.reducer.buckets:
             self._plan(graph)
 
+        self.with_gradient |= dict.fromkeys(shard for shard in self.trained if shard.param.requires_grad)
         visible = [self.trained[position] for position in graph.arrivals]
         self.reducer.begin(visible, sends=last or self.settings.stage >= 2, alike=alike, hidden=hidden)
         with ExitStack() as cleanup:
@@ -111,23 +117,33 @@ class ShardedModel:
             self.visits.replay.finish()
         self.reducer.finish()
 
-    def _refuse_thawed_parameters(self) -> None:
-        for shard in self._frozen:
-            if shard.param.requires_grad:
-                raise RuntimeError(
-                    f"{shard.name} was frozen when it was sharded. To train it, initialize again."
-                )
+    def refuse_changes(self, module: nn.Module) -> None:
+        """Raise if `module`, which is what the user runs now, is no longer the model that was sharded."""
+        changes.refuse_new_parameters(module, self.shard_of)
+        changes.refuse_thawed_parameters(self._frozen)
+        changes.refuse_new_data(self.edits.detached(), list(self.shards.values()))
 
     def _compare_graphs(self, graph: Survey, landmarks: list[int]) -> bool:
-        """Whether backward will go alike on all ranks. It is an error if their all-to-alls differ."""
-        edits = self.edits.to_agree_on()
+        """Whether backward will go alike on all ranks. It is an error if their all-to-alls differ.
+
+        The same message shows whether the user has changed something on only some of the ranks.
+        """
+        assert self.updater is not None
+        edited = self.edits.unchecked()
+        facts = changes.facts_of(self.updater.optimizer, self.trained, edited)
+        dense = sum(shard.layout.ep_size == 1 for shard in edited)
+        edits = f" after editing {dense} of the parameters in place" if dense else ""
         latest = f", first {graph.all_to_alls[0].way_back[-1]}" if graph.all_to_alls else ""
-        outlines = control.meet(
+        answers = control.meet_with_two(
             f"starts backward through {len(graph.all_to_alls)} all-to-alls{latest}{edits}",
-            control.fingerprint(graph.outline(landmarks)),
+            (control.fingerprint(graph.outline(landmarks)), control.fingerprint(facts)),
             key=("backward", [node.all_to_all for node in graph.all_to_alls], edits),
         )
-        return len(set(outlines)) == 1
+        outlines, fact_sheets = map(set, zip(*answers, strict=True))
+        if len(fact_sheets) > 1:
+            changes.assert_ranks_agree(facts)
+        self.edits.checked(edited)
+        return len(outlines) == 1
 
     def _plan(self, graph: Survey) -> None:
         """Pack buckets in the order of rank 0's first backward pass."""
@@ -148,12 +164,13 @@ class ShardedModel:
         """Step the optimizer on this rank's chunks, then bring every working copy up to date."""
         assert self.updater is not None
         self.edits.absorb()
-        self.updater.step(grad_scale)
-        self.edits.zero_pruned(self.trained)
-        self.publish(self.trained)
+        shards = [shard for shard in self.trained if shard in self.with_gradient]
+        self.updater.step(shards, grad_scale)
+        self.edits.zero_pruned(shards)
+        self.publish(shards)
         # As in plain PyTorch, a graph that saved the old weights must now refuse to run backward.
-        torch.autograd.graph.increment_version([shard.param for shard in self.trained])
-        self.edits.accept(self.trained)
+        torch.autograd.graph.increment_version([shard.param for shard in shards])
+        self.edits.accept(shards)
 
     def publish(self, shards: Sequence[Shard]) -> None:
         """Spread new weights from the updater's outputs to every rank's working copy."""
@@ -168,6 +185,7 @@ class ShardedModel:
 
     def end_window(self) -> None:
         self.reducer.clear()
+        self.with_gradient = {}
         self.visits.tape.marks.clear()
 
     def whole(self, shards: Sequence[Shard]) -> AbstractContextManager[None]:
@@ -177,6 +195,7 @@ class ShardedModel:
 
     def dissolve(self) -> None:
         """Turn the module back into a plain one, whole on the host. All ranks must call this together."""
+        self.dissolved = True
         for handle in self.handles:
             handle.remove()
         for shard in self.shards.values():
@@ -186,10 +205,9 @@ class ShardedModel:
             shard.whole = shard.piece = shard.whole.new_empty(0)
             del owners[id(shard.param)]
         self.module.to("cpu")  # the buffers
-        self._dissolved = True
 
     def require_undissolved(self) -> None:
-        if self._dissolved:
+        if self.dissolved:
             raise RuntimeError(
                 "A later call of initialize took this engine's model over. Use the engine that it returned."
             )
@@ -208,7 +226,3 @@ def _on_gradient(param: Tensor) -> None:
     # Another engine's backward may only be passing through, as a generator's does through its critic.
     if model in _in_backward and grad is not None and shard.master is not None:
         model.reducer.fill(shard, grad, _in_backward[model](shard))
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor

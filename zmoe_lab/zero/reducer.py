@@ -155,6 +155,17 @@ class Reducer:
         """Whether every `shard.grad` is the sum of all backward passes of this window so far."""
         return bool(self._sent) and not (self._loads or self._in_flight or self._unsent)
 
+    def unsent(self, shard: Shard) -> Tensor | None:
+        """This rank's own, divided gradient as [pieces, chunk], while stages 0 and 1 add micro-batches up."""
+        if self._sent or not self._loads:
+            return None
+        load = self._load_of(self._bucket_of[shard])
+        block = load.matrix[:, load.bucket.columns[shard]]
+        if shard not in load.written:
+            load.written.add(shard)
+            block.zero_()
+        return block
+
     @property
     def is_empty(self) -> bool:
         return not (self._sent or self._loads)

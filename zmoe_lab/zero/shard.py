@@ -74,6 +74,11 @@ class Shard:
         """Whether this rank speaks for its elements where each must count once."""
         return self.copies == 1 or self.group.index == 0
 
+    @property
+    def is_detached(self) -> bool:
+        """Whether `param.data = other` has given the parameter memory that the engine does not update."""
+        return self.state is State.WHOLE and self.numel > 0 and self.param.data_ptr() != self.whole.data_ptr()
+
     def unpadded(self, matrix: Tensor) -> Tensor:
         """A [pieces, chunk] matrix seen in the parameter's shape."""
         return matrix.view(-1)[: self.numel].view(self.shape)

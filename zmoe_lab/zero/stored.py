@@ -6,6 +6,7 @@ They outlive the call, but the parameter's memory does not, and torch would read
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -39,7 +40,7 @@ def guard_views(module: nn.Module, shards: Sequence[Shard]) -> None:
 
 def viewed_shard(tensor: Tensor, shards: Sequence[Shard]) -> Shard | None:
     """The one whose gathered memory `tensor` lies in."""
-    storage = None if tensor.is_sparse else tensor.untyped_storage()._cdata
+    storage = tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
     return next((shard for shard in shards if shard.whole.untyped_storage()._cdata == storage), None)
 
 

@@ -5,6 +5,8 @@ in place of the parameters, so its state is sharded, or on the host, without its
 """
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,6 +40,10 @@ class Updater:
             group["params"] = [self._adopt(shard) for shard in shards if shard.param.requires_grad]
             for shard in shards:  # a frozen one may have left whole tensors of initial state behind
                 optimizer.state.pop(shard.param, None)
+        # Which elements the state belongs to. A saved state dict carries this, so that a load can check it.
+        spans = sorted({(s.layout.ep_size, s.holders[0], s.pieces, s.index) for s in self.masters})
+        optimizer.register_state_dict_post_hook(partial(_sign_state, spans))
+        optimizer.register_load_state_dict_pre_hook(partial(_check_state, spans))
 
     def _adopt(self, shard: Shard) -> Tensor:
         piece, accelerator = shard.piece, self._accelerator
@@ -67,9 +73,9 @@ class Updater:
             if isinstance(value, Tensor) and key != "step" and value.shape == master.shape
         }
 
-    def step(self, grad_scale: float) -> None:
-        """Update the masters from `grad_scale` times the gradients, and round them into the outputs."""
-        grads = {master: shard.grad for shard, master in self.masters.items() if shard.grad is not None}
+    def step(self, shards: Sequence[Shard], grad_scale: float) -> None:
+        """Update these masters from `grad_scale` times the gradients, and round them into the outputs."""
+        grads = {self.masters[shard]: shard.grad for shard in shards if shard.grad is not None}
         if not self._on_host:
             self._step(grads, grad_scale)
             return
@@ -85,7 +91,7 @@ class Updater:
             self.optimizer.step(grads=grads, grad_scale=grad_scale, copies=copies)
             return
         widened = [grad.float() for grad in grads.values()]
-        if grad_scale != 1:
+        if widened and grad_scale != 1:
             torch._foreach_mul_(widened, grad_scale)
         for master, grad in zip(grads, widened, strict=True):
             master.grad = grad
@@ -104,3 +110,21 @@ class Updater:
                 last_copy = self._accelerator.copy_async(shard.piece, output)
         if last_copy is not None:
             last_copy.wait()
+
+
+def _sign_state(spans: list[Any], optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    saved["shards"] = spans
+
+
+def _check_state(spans: list[Any], optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """All holders have chunks of the same size, so torch would take another rank's state without a word."""
+    fits = saved.get("shards", spans) == spans
+    for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        for master, number in zip(group["params"], theirs["params"], strict=False):
+            values = saved["state"].get(number, {}).values()
+            fits &= all(v.shape in ((), master.shape) for v in values if isinstance(v, Tensor))
+    if not fits:
+        raise ValueError(
+            "This optimizer state is not that of this rank's shards. Use engine.save_checkpoint and "
+            "engine.load_checkpoint, or load a plain optimizer's state before initialize."
+        )

@@ -46,6 +46,17 @@ class ForwardPass:
         return islice(self.predicted if self.on_track else (), len(self.used), None)
 
 
+class _EngineHook(partial[Any]):
+    """A copy of the module has whole weights and no engine, so there this hook does nothing."""
+
+    def __reduce__(self) -> Any:
+        return partial, (_do_nothing,)
+
+
+def _do_nothing(*_: object) -> None:
+    pass
+
+
 class Visits:
     def __init__(self, owner: object, settings: ZeroSettings, accelerator: Accelerator, hooks: Hooks) -> None:
         self._owner = owner  # a module whose weights are sharded must keep them alive, through its hooks
@@ -65,9 +76,9 @@ class Visits:
         handles = []
         for name, module in model.named_modules():
             own = [self._shards[id(p)] for p in module.parameters(recurse=False) if id(p) in self._shards]
-            enter = partial(self._enter, name or "the model", own)
+            enter = _EngineHook(self._enter, name or "the model", own)
             handles.append(module.register_forward_pre_hook(enter, prepend=True))
-            handles.append(module.register_forward_hook(self._leave, always_call=True))
+            handles.append(module.register_forward_hook(_EngineHook(self._leave), always_call=True))
         return handles
 
     def _enter(self, name: str, shards: list[Shard], module: nn.Module, args: Any) -> None:
@@ -103,10 +114,11 @@ class Visits:
 
     def _make_safe(self, visit: Visit, result: Tensor) -> Tensor:
         """Keep a module's result from reaching the memory of its parameters once that is gone."""
-        if viewed_shard(result, visit.shards) is not None:
+        if viewed_shard(_unwrapped(result)[-1], visit.shards) is not None:
             result = result.clone()
-        if result.grad_fn is not None:
-            result.grad_fn.register_prehook(partial(self._refuse_other_backward, visit))
+        for tensor in _unwrapped(result):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(partial(self._refuse_other_backward, visit))
         return result
 
     def _refuse_other_backward(self, visit: Visit, grads: object) -> None:
@@ -147,6 +159,12 @@ class Visits:
         finally:
             self.tape.end(visit)
             self.residency.let_go(shards, spare_views=True)
+
+
+def _unwrapped(tensor: Tensor) -> list[Tensor]:
+    """`torch.vmap` and its kin each wrap a tensor. This is every layer, down to the one with the memory."""
+    is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return [tensor, *(_unwrapped(torch._C._functorch.get_unwrapped(tensor)) if is_wrapper else ())]
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zmoe_lab.device.base import Accelerator, Marker
 from zmoe_lab.device.collectives import Collective
-from zmoe_lab.device.lab import backend, copies, watched
+from zmoe_lab.device.lab import backend, copies, hub_kernels, watched
 from zmoe_lab.device.lab.flights import flights
 from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import account, on_lab, pin
@@ -39,6 +39,9 @@ class LabAccelerator(Accelerator):
     @property
     def profile(self) -> Profile:
         return machine.profile
+
+    def prepare(self, model: nn.Module) -> None:
+        hub_kernels.switch_off(model)
 
     def host_empty(self, numel: int, dtype: torch.dtype) -> Tensor:
         return pin(torch.empty(numel, dtype=dtype, device="cpu"))

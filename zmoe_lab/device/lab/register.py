@@ -1,5 +1,6 @@
 """Makes `lab` a device of torch. All that changes torch itself is here, since its API is experimental."""
 
+import io
 import warnings
 from functools import cache, partial
 from typing import Any
@@ -15,6 +16,7 @@ from zmoe_lab.device.lab import (
     copies,
     from_cpp,
     guard,
+    hub_kernels,
     memory,
     operators,
     standins,
@@ -84,7 +86,7 @@ def _register_device() -> None:
     _alive.append(device_guard)
     setup = torch.utils.backend_registration._setup_privateuseone_for_python_backend
     setup("lab", LabModule(), device_guard=device_guard)
-    torch.serialization.register_package(1, lambda storage: None, standins.restore)
+    torch.serialization.register_package(1, standins.tag, standins.restore)
 
 
 def _register_backend() -> None:
@@ -133,6 +135,8 @@ def _patch_python() -> None:
     for name, method in standins.STORAGE_METHODS.items():
         setattr(torch.UntypedStorage, name, method)
     torch.Generator = standins.Generator  # type: ignore[misc]
+    torch.nn.Module.to = hub_kernels.to  # type: ignore[method-assign, assignment]
+    torch.serialization._maybe_decode_ascii = standins.decode_tag  # type: ignore[assignment]
     for name in SHARED_WITH_ACCELERATOR:
         setattr(torch.accelerator, name, getattr(LabModule(), name))
 
@@ -152,3 +156,6 @@ def _self_test() -> None:
     storage.resize_(0).resize_(square.nbytes)
     if square.detach().fill_(1).sum().item() != 6 or storage.nbytes() != square.nbytes:
         raise RuntimeError("a storage cannot be resized")
+    torch.save(leaf, file := io.BytesIO())
+    if not torch.load(io.BytesIO(file.getvalue())).equal(leaf):
+        raise RuntimeError("a tensor cannot be saved and loaded")

@@ -10,6 +10,8 @@ from zmoe_lab.device.lab.flights import flights
 from zmoe_lab.device.lab.machine import machine
 
 _Base: Any = torch._C.StorageBase
+_decode = torch.serialization._maybe_decode_ascii
+_SAVED_ON_LAB = b"cpu"  # a tensor that really was on the host is tagged with a str
 
 
 def _is_lab(device: Any) -> bool:
@@ -37,6 +39,16 @@ def _resize(storage: Any, nbytes: int) -> Any:
         flights.check_device("resizing a storage", [], [everything], lane="copy")
     memory.resize(storage, nbytes)
     return storage
+
+
+def tag(storage: Any) -> Any:
+    """For `torch.save`. Plain torch decodes this as "cpu", so the file loads in a process without `lab`."""
+    return _SAVED_ON_LAB if _is_lab(storage.device) else None
+
+
+def decode_tag(text: bytes | str) -> str:
+    """In a process with `lab`, such a tensor goes back to where it was."""
+    return "lab:0" if text == _SAVED_ON_LAB else _decode(text)
 
 
 def restore(storage: Any, location: str) -> Any:

@@ -63,8 +63,7 @@ def load(
         training.rehearse(engine, small, wanted)
 
     _install_buffers(engine, buffers)
-    engine.micro = 0
-    engine.zero.end_window()  # waiting gradients belong to the weights that are about to go
+    engine._start_window()  # waiting gradients belong to the weights that are about to go
     _install(engine, staged, wanted)
     training.restore(engine, small, wanted)
     return str(path), client_state

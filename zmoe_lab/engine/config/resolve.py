@@ -35,6 +35,7 @@ def build_settings(values: Values) -> Settings:
         autocast_dtype=autocast_dtype,
         communication_dtype=values.get("communication_data_type"),
         accumulation_dtype=values.get("data_types.grad_accum_dtype"),
+        buffer_dtype=values.get("data_types.buffer_dtype"),
         loss_scale=_fp16_loss_scale(values) if fp16 else _autocast_loss_scale(autocast_dtype),
         optimizer=_optimizer(values),
         scheduler=_scheduler(values),

@@ -1,0 +1,54 @@
+"""Which type each tensor has in 16-bit training.
+
+Parameters are cast, since their fp32 masters keep the digits. Buffers have no master, so they keep their
+type: rotary frequencies rounded to bf16 are radians off at the end of a long context.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
+
+# torch's layers that refuse an input whose type is not that of their weights.
+_ONE_TYPE_LAYERS = (
+    *(nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.LayerNorm, nn.GroupNorm),
+    *(nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
+)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
+
+
+def parameter_dtype(owner: nn.Module, dtype: torch.dtype | None) -> torch.dtype | None:
+    """BatchNorm's kernel takes 16-bit inputs, but its weights must be as wide as its running statistics."""
+    if dtype is not None and isinstance(owner, nn.modules.batchnorm._NormBase):
+        return dtype if owner.running_mean is None else owner.running_mean.dtype
+    return dtype
+
+
+def wider_buffers(model: nn.Module, dtype: torch.dtype | None) -> list[str]:
+    """The buffers that turn a 16-bit activation into fp32 when they are added to it."""
+    return [
+        name
+        for name, buffer in model.named_buffers()
+        if dtype is not None and buffer.is_floating_point() and buffer.itemsize > dtype.itemsize
+    ]
+
+
+def narrow_inputs(model: nn.Module) -> list[RemovableHandle]:
+    """After `x + self.positions`, say, x is fp32. Round it where it enters the next 16-bit layer."""
+    return [
+        layer.register_forward_pre_hook(_cast_to_weights, with_kwargs=True)
+        for layer in model.modules()
+        if isinstance(layer, _ONE_TYPE_LAYERS) and type(layer).forward.__module__.startswith("torch.")
+    ]
+
+
+def _cast_to_weights(layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    weight = next(layer.parameters(), None)
+    if weight is None or (not kwargs and all(getattr(arg, "dtype", None) == weight.dtype for arg in args)):
+        return None
+    return tree_map_only(Tensor, lambda tensor: cast(tensor, weight.dtype), (args, kwargs))
