@@ -20,8 +20,9 @@ class RankMismatchError(RuntimeError):
 def exchange(values: Sequence[int]) -> list[list[int]]:
     """Every rank's `values`, which must be equally many on all ranks."""
     group = groups.everyone("control", on_host=True)
-    matrix = torch.tensor(values, dtype=torch.int64, device="cpu").repeat(group.size, 1)
-    collectives.all_gather(matrix, group).wait()
+    with torch._C._DisableFuncTorch():  # inside `torch.func.jvp` a new tensor would have no memory to send
+        matrix = torch.tensor(values, dtype=torch.int64, device="cpu").repeat(group.size, 1)
+        collectives.all_gather(matrix, group).wait()
     return matrix.tolist()
 
 

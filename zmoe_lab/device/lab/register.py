@@ -49,7 +49,6 @@ def host_operators() -> list[str]:
         for name in torch._C._dispatch_get_all_op_names()
         if name.startswith("aten::")
         and (has_kernel(name, "CPU") or _is_fused(name.removeprefix("aten::")))
-        and not has_kernel(name, "CompositeImplicitAutograd")
         and name != "aten::_fused_sdp_choice"
     ]
 
