@@ -1,7 +1,15 @@
-"""Messages as HTML."""
+"""Messages made fit to show: as HTML, and as text that any file or terminal takes."""
 
 import re
 from html import escape
+
+
+def escape_undecodable(text: str) -> str:
+    r"""`text` with `\udce9` spelled out where a file name had a byte that is not UTF-8.
+
+    Python keeps such a byte as a lone surrogate, which can be neither printed nor stored.
+    """
+    return text.encode(errors="backslashreplace").decode()
 
 
 def prose_html(text: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from zmoe_lab import __version__
 from zmoe_lab.cli import demo, doctor, lab, report
+from zmoe_lab.markup import escape_undecodable
 
 __all__ = ["main"]
 
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(COMMANDS[options.command].run(options))
     except (OSError, ValueError) as error:
-        print(f"zmoe-lab {options.command}: {error}", file=sys.stderr)
+        print(f"zmoe-lab {options.command}: {escape_undecodable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

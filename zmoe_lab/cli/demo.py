@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from zmoe_lab import atomic
 from zmoe_lab.cli import report
 
 
@@ -30,6 +31,8 @@ def run(options: argparse.Namespace) -> int:
     from zmoe_lab.ranks import RankError, launch
 
     report.check_writable(options.out, options.text)
+    if options.save_trace:
+        atomic.check_folder(options.save_trace)
     text = Text(options.text)
     text.batches(1, context=demo_training.CONTEXT, held_out=True)  # refuses a text that is too short
     print(f"Training on {text} with {options.ranks} ranks", flush=True)

@@ -6,6 +6,9 @@ import shutil
 import sys
 from pathlib import Path
 
+from zmoe_lab import atomic
+from zmoe_lab.markup import escape_undecodable
+
 FIRST_LESSON = "01_tour.ipynb"
 DEFAULT_FOLDER = Path("zmoe-lessons")
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -28,10 +31,11 @@ def run(options: argparse.Namespace) -> int:
     folder = options.folder or (lessons if lessons.parent == _PACKAGE.parent else DEFAULT_FOLDER)
     if options.for_jupyter and str(folder).isdigit():
         raise ValueError(f"{folder} was taken for the folder. Write Jupyter's options as --port={folder}.")
-    folder = folder.expanduser().resolve()
+    folder = atomic.expand(folder).resolve()
     if folder != lessons:
         copied, kept = copy_lessons(lessons, folder)
-        print(f"The lessons are in {folder}: {copied} files copied, {kept} there already and left alone.")
+        place = escape_undecodable(str(folder))
+        print(f"The lessons are in {place}: {copied} files copied, {kept} there already and left alone.")
     if options.copy_only:
         return 0
     # Jupyter's own defaults stand: it listens on localhost and asks for its token.
@@ -62,13 +66,8 @@ def copy_lessons(lessons: Path, folder: Path) -> tuple[int, int]:
         if os.path.lexists(target):
             kept += 1
             continue
-        target.parent.mkdir(parents=True, exist_ok=True)
         # Half a copy under the real name would pass for the student's work, and never be replaced.
-        partial = target.with_name(f".{target.name}.partial")
-        try:
-            shutil.copyfile(source, partial)
-            partial.rename(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic.replacing(target) as draft:
+            shutil.copyfile(source, draft)
         copied += 1
     return copied, kept

@@ -5,6 +5,9 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from zmoe_lab import atomic
+from zmoe_lab.markup import escape_undecodable
+
 if TYPE_CHECKING:
     from zmoe_lab.tracing import Trace
 
@@ -16,9 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_out_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", "-o", type=Path, default=Path("report.html"), help="the HTML file (default: %(default)s)"
-    )
+    parser.add_argument("--out", "-o", default="report.html", help="the HTML file (default: %(default)s)")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -28,17 +29,14 @@ def run(options: argparse.Namespace) -> int:
     return write_report(load_trace(options.path), options.out)
 
 
-def check_writable(out: Path, source: Path | None) -> None:
+def check_writable(out: str, source: Path | None) -> None:
     """Refuse before the work, not after it."""
-    if out.is_dir():
-        raise IsADirectoryError(f"--out {out} is a folder. Name a file, such as {out / 'report.html'}.")
-    if not out.parent.is_dir():
-        raise FileNotFoundError(f"--out {out}: there is no folder {out.parent}.")
-    if source is not None and out.resolve() == source.resolve():
+    atomic.check_writable(out)
+    if source is not None and atomic.expand(out).resolve() == atomic.expand(source).resolve():
         raise ValueError(f"--out {out} would overwrite the input.")
 
 
-def write_report(trace: "Trace", out: Path) -> int:
+def write_report(trace: "Trace", out: str) -> int:
     """Print the findings and write the page. Returns the exit code."""
     from zmoe_lab.checks import diagnose
 
@@ -49,5 +47,5 @@ def write_report(trace: "Trace", out: Path) -> int:
     trace.to_html(out)
     errors = sum(finding.severity == "error" for finding in findings)
     warnings = sum(finding.severity == "warning" for finding in findings)
-    print(f"Errors: {errors}. Warnings: {warnings}. The report is in {out}.")
+    print(f"Errors: {errors}. Warnings: {warnings}. The report is in {escape_undecodable(out)}.")
     return 1 if errors else 0

@@ -49,7 +49,7 @@ def meet(place: str, value: int = 0, key: object = None) -> list[int]:
     therefore still hear each other and can say so, where their next collective would have hung.
     `key` is compared instead of `place` where ranks know the same spot by different names.
     """
-    text = place.encode()[:_PLACE_BYTES].ljust(_PLACE_BYTES)
+    text = place.encode(errors="backslashreplace")[:_PLACE_BYTES].ljust(_PLACE_BYTES)
     mine = [fingerprint(place if key is None else key), value, *memoryview(text).cast("q")]
     messages = exchange(mine)
     if any(message[0] != mine[0] for message in messages):

@@ -7,20 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zmoe_lab import atomic
 from zmoe_lab.comm import world
+from zmoe_lab.markup import escape_undecodable
 
 _HELD_OUT_SHARE = 0.1
+_BLOCK = 2**16  # characters that are turned into ids at a time, which keeps temporary arrays small
 
 
 class Text:
     """A UTF-8 file, or by default Python's own reference manual. The last tenth is held out."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.name = "Python's reference manual" if path is None else str(path)
-        text = _python_manual() if path is None else _read(Path(path))
-        code_points, ids = np.unique(np.frombuffer(text.encode("utf-32-le"), np.uint32), return_inverse=True)
-        self.characters = "".join(map(chr, code_points))
-        self._ids = torch.from_numpy(ids.astype(np.int32))
+        self.name = "Python's reference manual" if path is None else escape_undecodable(str(path))
+        text = _python_manual() if path is None else _read(atomic.expand(path))
+        self.characters = "".join(sorted(set(text)))
+        self._ids = _ids_of(text, self.characters)
         self._split = len(text) - int(len(text) * _HELD_OUT_SHARE)
 
     @property
@@ -65,11 +67,25 @@ def _python_manual() -> str:
     return "\n".join(topics[name] for name in sorted(topics))
 
 
+def _ids_of(text: str, characters: str) -> Tensor:
+    """Each character's place in the sorted `characters`."""
+    id_of = np.zeros(ord(characters[-1]) + 1, np.int32)  # by code point
+    id_of[list(map(ord, characters))] = np.arange(len(characters))
+    ids = np.empty(len(text), np.int32)
+    for start in range(0, len(text), _BLOCK):
+        code_points = np.frombuffer(text[start : start + _BLOCK].encode("utf-32-le"), "<u4")
+        ids[start : start + _BLOCK] = id_of[code_points]
+    return torch.from_numpy(ids)
+
+
 def _read(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: byte {error.start} is not valid.") from None
+        raise ValueError(
+            f"{path} is not UTF-8 text: byte {error.start} is not valid. UTF-8 is needed, so save the file "
+            "as UTF-8 in an editor, or convert it with iconv."
+        ) from None
     if not text:
         raise ValueError(f"{path} is empty.")
     return text

@@ -5,6 +5,8 @@ import sys
 import time
 from collections import defaultdict
 
+from zmoe_lab.markup import escape_undecodable
+
 BATCH_SECONDS = 0.25  # lines wait this long, so that those of one moment come out in rank order
 _CURSOR_UP = re.compile(r"\x1b\[A")  # nested tqdm bars send it, and it would overwrite another rank's line
 
@@ -30,7 +32,7 @@ class Console:
     def warn(self, rank: int, text: str) -> None:
         if text not in self._warnings:
             self._warnings.add(text)
-            self._lines += [(rank, "stderr", line) for line in text.splitlines()]
+            self._lines += [(rank, "stderr", line) for line in escape_undecodable(text).splitlines()]
 
     def refresh(self) -> None:
         if time.monotonic() - self._shown_at >= BATCH_SECONDS:

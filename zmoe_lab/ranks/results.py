@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from zmoe_lab.markup import escape_undecodable
 from zmoe_lab.ranks import cells
 
 if TYPE_CHECKING:
@@ -86,9 +87,9 @@ class RankError(RuntimeError):
     def __init__(
         self, message: str, rank: int = 0, traceback: str = "", exception: BaseException | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(escape_undecodable(message))
         self.rank = rank
-        self.traceback = traceback
+        self.traceback = escape_undecodable(traceback)
         self.exception = exception
         self._recording = Recording()
 

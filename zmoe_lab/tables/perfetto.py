@@ -34,11 +34,11 @@ class _Slice(NamedTuple):
 
 def write(trace: TraceData, path: str | os.PathLike[str]) -> None:
     """A name that ends in `.gz` gets a gzipped file."""
-    path = Path(path).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
+    name = Path(path).name
     with (
-        atomic.replacing(path) as file,
-        gzip.GzipFile(path.name, "wb", 5, file) if path.suffix == ".gz" else nullcontext(file) as stream,
+        atomic.replacing(path) as draft,
+        draft.open("wb") as file,
+        gzip.GzipFile(name, "wb", 5, file) if name.endswith(".gz") else nullcontext(file) as stream,
     ):
         stream.write(b'{"traceEvents": [')
         for index, event in enumerate(_events(trace)):

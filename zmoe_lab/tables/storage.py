@@ -2,8 +2,8 @@
 
 A merged trace is one file, `trace-<id>.zip`. Ranks that save for themselves write one part each,
 `trace-<id>-rank<r>-of-<w>.zip`, with the id of their run. A file appears by one rename, and an earlier
-save is removed only once the new one can stand in for it. So ranks need no lock and no collective, and
-a kill or a full disk at any moment leaves a whole trace.
+save is removed only once the new one can stand in for it. So ranks need no collective, and a
+kill or a full disk at any moment leaves a whole trace.
 """
 
 import hashlib
@@ -15,6 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from filelock import FileLock
+
 from zmoe_lab import atomic
 from zmoe_lab.tables import archive, limits
 from zmoe_lab.tables.data import RunInfo, TraceData
@@ -23,6 +25,8 @@ from zmoe_lab.tables.limits import TraceError
 from zmoe_lab.tables.words import name_ranks
 
 _NAME = re.compile(r"trace-(?P<id>[0-9a-f]{16})(?:-rank(?P<rank>[0-9]{1,9})-of-(?P<parts>[0-9]{1,9}))?\.zip")
+_LOCK = ".trace.lock"
+_LOCK_WAIT_S = 10  # it is held only while a few files are removed
 
 
 @dataclass
@@ -43,31 +47,28 @@ class _Save:
 
 def save(trace: TraceData, folder: str | os.PathLike[str]) -> None:
     """Write `trace`, or this rank's part of it, in place of any trace that `folder` held."""
-    folder = Path(folder).expanduser()
+    folder = atomic.expand(folder)
     file = folder / _file_name(trace.info)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        earlier = _list_saves(folder)  # listed first, so that two saves at once never remove each other
-        with atomic.replacing(file) as stream:
+        with atomic.replacing(file, follow_links=False) as draft, draft.open("wb") as stream:
             archive.write(trace, stream)
     except OSError as error:
         raise TraceError(
             f"The trace was not saved in {folder}: {error.strerror or error}. What was there is unchanged."
         ) from error
-    with suppress(OSError):  # the trace is safe, and the next save tidies up what this one cannot
-        _remove_replaced(file, earlier)
-        atomic.remove_abandoned_drafts(folder)
+    with suppress(OSError, TraceError):  # the trace is safe, and the next save tidies up what this one cannot
+        _remove_replaced(file)
 
 
 def holds_trace(path: str | os.PathLike[str]) -> bool:
     """Whether `path` is a folder that `save` wrote into, or one of its files."""
-    path = Path(path).expanduser()
+    path = atomic.expand(path)
     return bool(_list_saves(path)) if path.is_dir() else path.suffix == ".zip"
 
 
 def load(path: str | os.PathLike[str]) -> TraceData:
     """The trace in a folder. Given one of its files, the save to which that file belongs."""
-    path = Path(path).expanduser()
+    path = atomic.expand(path)
     if not path.exists():
         raise TraceError(f"{path} does not exist.")
     if not path.is_dir():
@@ -116,15 +117,24 @@ def _list_saves(folder: Path) -> list[_Save]:
     return sorted(saves.values(), key=lambda one: one.written_ns, reverse=True)
 
 
-def _remove_replaced(file: Path, earlier: list[_Save]) -> None:
-    """Whichever rank writes the last part sees the save whole, and removes the ones before it."""
-    for mine in _list_saves(file.parent):
-        if file in mine.files.values():
-            own = set(mine.files.values())
-            for other in earlier:
-                if own.isdisjoint(other.files.values()) and mine.replaces(other):
+def _remove_replaced(file: Path) -> None:
+    """Whichever rank writes the last part sees the save whole, and removes the others.
+
+    One process at a time does this, or two runs that save at once could each remove the other.
+    """
+    if len(_list_saves(file.parent)) < 2:
+        return
+    lock = file.with_name(_LOCK)
+    with FileLock(lock, timeout=_LOCK_WAIT_S):
+        try:
+            saves = _list_saves(file.parent)
+            mine = next((one for one in saves if file in one.files.values()), None)
+            for other in saves:
+                if mine is not None and other is not mine and mine.replaces(other):
                     for stale in other.files.values():
                         stale.unlink(missing_ok=True)
+        finally:
+            lock.unlink(missing_ok=True)  # while it is held, so that whoever waits starts a new one
 
 
 def _read(one: _Save) -> TraceData:

@@ -9,12 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from zmoe_lab.markup import escape_undecodable
 from zmoe_lab.tables.data import RunInfo
+from zmoe_lab.tables.schema import SCHEMA, TEXT
 
 MAX_ROWS = 100_000  # per table and step, or a long evaluation loop could use any amount of memory
 
 # A few rows per step or per run. They are kept for every step, however long the trace.
 SUMMARY_TABLES = ("parameters", "coordinates", "steps", "norms", "endings")
+_TEXT_COLUMNS = {
+    name: [column for column in table if table[column] == TEXT] for name, table in SCHEMA.items()
+}
 
 Row = dict[str, Any]
 
@@ -68,6 +73,9 @@ def unpack(packed: Iterable[tuple[int, int, bytes]]) -> dict[str, pd.DataFrame]:
             for name, rows in tables.items():
                 for row in rows:
                     row["rank"], row["step"] = rank, step
+                    for column in _TEXT_COLUMNS[name]:
+                        if isinstance(text := row.get(column), str) and not text.isascii():
+                            row[column] = escape_undecodable(text)  # Arrow holds only valid UTF-8
                 gathered[name] += rows
     frames = {name: pd.DataFrame(rows) for name, rows in singles.items()}
     return frames | {name: _stack(some) for name, some in blocks.items()}

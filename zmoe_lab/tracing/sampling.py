@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from zmoe_lab.device.lab.memory import host_alias, on_lab
+from zmoe_lab.markup import escape_undecodable
 
 SPREAD = 12  # elements per parameter, besides the ends of the tensor and of its shards
 
@@ -38,7 +39,7 @@ def watched_elements(piece: Piece) -> list[int]:
     """Flat indices. Every holder picks the same ones, without talking and without the global RNG."""
     if piece.numel <= SPREAD:
         return list(range(piece.numel))
-    chance = random.Random(piece.name)
+    chance = random.Random(escape_undecodable(piece.name))
     stretch = piece.numel / SPREAD
     spread = {int((n + chance.random()) * stretch) for n in range(SPREAD)}
     ends = {index for cut in (0, *piece.cuts, piece.numel) for index in (cut - 1, cut)}

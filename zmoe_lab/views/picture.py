@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 from html import escape
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.figure import Figure
 from PIL import Image
+
+from zmoe_lab import atomic
 
 WIDTH = 1000  # pixels
 
@@ -23,6 +26,19 @@ class Picture(Figure):
         self.draw(renderer)
         Image.fromarray(np.asarray(renderer.buffer_rgba())).convert("RGB").save(file, "png", compress_level=2)
         return file.getvalue()
+
+    def savefig(self, fname: Any, **options: Any) -> None:  # type: ignore[override]
+        """matplotlib's, but a path is written as every file of this package is."""
+        if not isinstance(fname, str | os.PathLike):
+            return super().savefig(fname, **options)
+        fname = os.fspath(fname)
+        # matplotlib would read the format off the draft's name, so its rule is applied here.
+        kind = options.pop("format", None) or os.path.splitext(fname)[1][1:]
+        if not kind:
+            kind = self.canvas.get_default_filetype()
+            fname = f"{fname.rstrip('.')}.{kind}"
+        with atomic.replacing(fname) as draft:
+            super().savefig(draft, format=kind, **options)
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         return mime_bundle(self.png(), self.headline)

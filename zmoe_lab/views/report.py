@@ -1,8 +1,8 @@
 """A trace as one HTML file that needs no network, no kernel and no script."""
 
 import os
-from pathlib import Path
 
+from zmoe_lab import atomic
 from zmoe_lab.checks import diagnose
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views.catalog import VIEWS
@@ -53,4 +53,5 @@ def to_html(trace: TraceData, path: str | os.PathLike[str]) -> None:
                 evidence = f"<details><summary>Show it in {VIEWS[name].title}</summary>{picture}</details>"
         parts.append(f"<article>{finding_html(finding)}{evidence}</article>")
     parts += [f'<h2 id="{name}">{view.title}</h2>{_image(view.draw(trace))}' for name, view in VIEWS.items()]
-    Path(path).write_bytes("\n".join([*parts, "</html>\n"]).encode(errors="replace"))
+    with atomic.replacing(path) as draft:
+        draft.write_text("\n".join([*parts, "</html>\n"]), encoding="utf-8", errors="backslashreplace")

@@ -25,9 +25,10 @@ def get_fp32_state_dict_from_zero_checkpoint(
     checkpoint_dir: str | os.PathLike[str], tag: str | None = None, exclude_frozen_parameters: bool = False
 ) -> dict[str, Any]:
     """The saved model with every expert, for `load_state_dict`. It needs no ranks and no engine."""
-    path = folder.find(Path(checkpoint_dir), None if tag is None else str(tag))
+    root = atomic.expand(checkpoint_dir)
+    path = folder.find(root, None if tag is None else str(tag))
     if path is None:
-        raise CheckpointError(f"{Path(checkpoint_dir) / folder.LATEST} does not exist. Name a tag.")
+        raise CheckpointError(f"{root / folder.LATEST} does not exist. Name a tag.")
     reader = Reader(path)
     reader.verify(range(reader.world_size))
     state: dict[str, Any] = {}
@@ -46,12 +47,12 @@ def to_file(engine: "Engine", file: Path, exclude_frozen: bool) -> None:
     with together(f"save {file.name}"):
         if engine.global_rank != 0:
             return
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with atomic.replacing(file, "checkpoint") as stream:
+        with atomic.replacing(file) as draft:
             if file.suffix == ".safetensors":  # it refuses tensors that share memory, as tied ones do
-                stream.write(safetensors.torch.save(_untied(state), metadata={"format": "pt"}))
+                safetensors.torch.save_file(_untied(state), draft, metadata={"format": "pt"})
             else:
-                torch.save(state, stream)
+                with draft.open("wb") as stream:  # given a path, torch stores the draft's name in the file
+                    torch.save(state, stream)
 
 
 def _untied(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -74,8 +75,10 @@ def from_engine(
 
     def add(position: int, tensor: Tensor, layout: Layout) -> None:
         row = layout.partners()
-        matrix = tensor.reshape(1, -1).repeat(row.size, 1)
-        collectives.all_gather(matrix, row).wait()
+        matrix = tensor.reshape(1, -1)
+        if row.size > 1:
+            matrix = matrix.repeat(row.size, 1)
+            collectives.all_gather(matrix, row).wait()
         if receives:
             for rank, flat in zip(row.ranks, matrix, strict=True):
                 whole = flat.to("cpu", copy=True).view(tensor.shape)

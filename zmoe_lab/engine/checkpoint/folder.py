@@ -3,9 +3,7 @@
 import hashlib
 import os
 import re
-import shutil
 import stat
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +28,7 @@ def find(root: Path, tag: str | None) -> Path | None:
     if tag is not None:
         return of_tag(root, tag)
     if os.path.lexists(root / LATEST):
-        return of_tag(root, _read(root, LATEST, _LONGEST_TAG + 2).decode(errors="replace").strip())
+        return of_tag(root, os.fsdecode(_read(root, LATEST, _LONGEST_TAG + 2)).strip())
     return root if os.path.lexists(root / manifest.NAME) else None
 
 
@@ -78,25 +76,11 @@ def commit(folder: Path, content: dict[str, Any], latest: bool) -> None:
     text = manifest.to_text(content).encode()
     if len(text) > manifest.MAX_JSON_BYTES:
         raise _too_large(folder / manifest.NAME, manifest.MAX_JSON_BYTES)
-    atomic.sync_folder(folder / content["shards"])
-    with atomic.replacing(folder / manifest.NAME, "checkpoint") as stream:
-        stream.write(text)
+    with atomic.replacing(folder / manifest.NAME, follow_links=False) as draft:
+        draft.write_bytes(text)
     if latest:
-        with atomic.replacing(folder.parent / LATEST, "checkpoint") as stream:
-            stream.write(folder.name.encode())
-    for other in folder.iterdir():  # an earlier save under this tag, or what a killed one left
-        if re.fullmatch(manifest.SHARDS, other.name) and other.name != content["shards"]:
-            shutil.rmtree(other, ignore_errors=True)
-
-
-def discard(folder: Path, shards: str) -> None:
-    """Remove what a failed save wrote, unless it got as far as the manifest."""
-    with suppress(CheckpointError, OSError):
-        if read_manifest(folder).shards == shards:
-            return
-    shutil.rmtree(folder / shards, ignore_errors=True)
-    with suppress(OSError):
-        folder.rmdir()  # only if it is empty
+        with atomic.replacing(folder.parent / LATEST, follow_links=False) as draft:
+            draft.write_bytes(os.fsencode(folder.name))
 
 
 def _read(folder: Path, name: str, limit: int) -> bytes:

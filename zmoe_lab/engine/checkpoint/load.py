@@ -106,8 +106,8 @@ def _stage(engine: "Engine", reader: Reader, shard: Shard, name: str, wanted: Wa
     _check_shape(name, entry.shape, shard.shape)
 
     def read(slot: str) -> Tensor:
-        elements = reader.elements(name, slot, shard.start, shard.stop)
-        return torch.cat([elements, elements.new_zeros(shard.chunk - len(elements))])
+        padding = shard.chunk - (shard.stop - shard.start)
+        return reader.elements(name, slot, shard.start, shard.stop, padding)
 
     state = None
     if wanted.optimizer and shard.master is not None and entry.group is not None:

@@ -1,9 +1,9 @@
 """The engine's methods for checkpoints. All ranks must call each of them together."""
 
 import os
-from pathlib import Path
 from typing import Any
 
+from zmoe_lab import atomic
 from zmoe_lab.engine.checkpoint import export, load, save
 from zmoe_lab.engine.checkpoint.training import Wanted
 
@@ -19,7 +19,8 @@ class Checkpointing:
     ) -> bool:
         """Save under `save_dir/tag`, between two accumulation windows. The tag defaults to the step."""
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
-        save.save(self, Path(save_dir), name, {} if client_state is None else client_state, save_latest)
+        client_state = {} if client_state is None else client_state
+        save.save(self, atomic.expand(save_dir), name, client_state, save_latest)
         return True
 
     def load_checkpoint(
@@ -40,7 +41,8 @@ class Checkpointing:
             optimizer=load_optimizer_states and not load_module_only and self.optimizer is not None,
             scheduler=load_lr_scheduler_states and not load_module_only and self.lr_scheduler is not None,
         )
-        return load.load(self, Path(load_dir), None if tag is None else str(tag), load_module_strict, wanted)
+        name = None if tag is None else str(tag)
+        return load.load(self, atomic.expand(load_dir), name, load_module_strict, wanted)
 
     def full_state_dict(self: Any, rank: int | None = None) -> dict[str, Any]:
         """The model as one plain fp32 state dict on the host, with every expert.
@@ -56,5 +58,5 @@ class Checkpointing:
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Write the whole model, in its working precision, as one file for other programs to load."""
-        export.to_file(self, Path(save_dir) / save_filename, exclude_frozen_parameters)
+        export.to_file(self, atomic.expand(save_dir) / save_filename, exclude_frozen_parameters)
         return True

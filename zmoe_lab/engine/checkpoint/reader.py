@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -31,20 +30,26 @@ class Reader:
             if folder.describe(file)["sha256"] != expected.sha256:
                 raise CheckpointError(f"{file} is damaged: it does not match its checksum.")
 
-    def elements(self, name: str, slot: str, start: int, stop: int) -> Tensor:
-        """Elements `start:stop` of the flattened tensor, in memory of their own."""
+    def elements(self, name: str, slot: str, start: int, stop: int, padding: int = 0) -> Tensor:
+        """Elements `start:stop` of the flattened tensor and `padding` zeros, in memory of their own."""
         entry = self.manifest.parameters[name]
         chunk = max(-(-entry.numel // entry.pieces), 1)
         first = min(start // chunk, entry.pieces - 1)
-        parts = []
+        result, filled = None, 0
         for piece in range(first, max(-(-stop // chunk), first + 1)):
             offset = min(piece * chunk, entry.numel)
             with self._opened(entry.first + piece * entry.stride) as file:
-                saved = file.get_tensor(f"{slot}/{name}")  # mapped, so only what is used gets read
+                saved = file.get_tensor(f"{slot}/{name}")
                 if saved.shape != (min(chunk, entry.numel - offset),):
                     raise ValueError(f"its chunk of {name} does not fit the shape {tuple(entry.shape)}")
-                parts.append(saved[max(start - offset, 0) : stop - offset])
-        return torch.cat(parts)
+            if result is None:  # only the file knows the dtype
+                result = saved.new_zeros(stop - start + padding)
+            part = saved[max(start - offset, 0) : stop - offset]
+            result[filled : filled + len(part)] = part
+            filled += len(part)
+            del saved, part  # before the next chunk is read
+        assert result is not None
+        return result
 
     def state(self, rank: int) -> dict[str, Any]:
         """All that the rank saved besides its chunks."""
@@ -69,7 +74,8 @@ class Reader:
                 with self._path_of(rank).open("rb") as stream:
                     if int.from_bytes(stream.read(8), "little") > MAX_JSON_BYTES:
                         raise ValueError(f"its header is larger than the limit of {MAX_JSON_BYTES:,} bytes")
-                self._files[rank] = safe_open(self._path_of(rank), "pt", device="cpu")
+                # Not memory-mapped: every page that was read would count as this process's until the end.
+                self._files[rank] = safe_open(self._path_of(rank), "pt", device="cpu", backend="pread")
             yield self._files[rank]
         except CheckpointError:
             raise

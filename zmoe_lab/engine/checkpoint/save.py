@@ -1,8 +1,7 @@
 """Saving: every rank writes its own chunks, and then rank 0 commits them."""
 
 import json
-import os
-import secrets
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from zmoe_lab import atomic
 from zmoe_lab.comm import control
-from zmoe_lab.engine.checkpoint import codec, contents, folder, manifest, training
+from zmoe_lab.engine.checkpoint import claims, codec, contents, folder, manifest, training
 from zmoe_lab.engine.checkpoint.manifest import CheckpointError
 from zmoe_lab.engine.checkpoint.together import together
 from zmoe_lab.zero.shard import Shard
@@ -31,18 +31,15 @@ def save(engine: "Engine", root: Path, tag: str, client_state: dict[str, Any], l
         path = folder.of_tag(root, tag)
         tensors, state, listing = _collect(engine, client_state)
 
-    shards = control.share(f"shards-{secrets.token_hex(8)}")[0]
-    try:
+    with claims.new_shards(path) if rank == 0 else nullcontext() as name:
+        shards = control.share(name)[0]
         with together(action):
             listing["file"] = write_file(path / manifest.file_name(shards, rank), tensors, state)
         listings = control.share(listing)
         with together(action):
             if rank == 0:
                 folder.commit(path, _content(shards, listings), latest)
-    except BaseException:
-        if rank == 0:
-            folder.discard(path, shards)
-        raise
+    control.meet(f"waits for rank 0 to tidy up after the checkpoint {tag!r}")
 
 
 def _collect(engine: "Engine", client_state: object) -> tuple[dict[str, Tensor], Any, dict[str, Any]]:
@@ -90,11 +87,9 @@ def _slots(engine: "Engine", shard: Shard) -> tuple[dict[str, Tensor], dict[str,
 def write_file(file: Path, tensors: dict[str, Tensor], state: Any) -> dict[str, Any]:
     """Returns the file's entry in the manifest."""
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, file, metadata={"state": json.dumps(state)})
-        file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
-        with file.open("r+b") as stream:
-            os.fsync(stream.fileno())
+        with atomic.replacing(file, follow_links=False) as draft:
+            save_file(tensors, draft, metadata={"state": json.dumps(state)})
+        with file.open("rb") as stream:
             header_bytes = int.from_bytes(stream.read(8), "little")
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"{file} could not be written: {error}") from error

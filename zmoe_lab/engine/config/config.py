@@ -12,6 +12,7 @@ from zmoe_lab.engine.config.errors import ConfigError, closest, did_you_mean
 from zmoe_lab.engine.config.resolve import build_settings
 from zmoe_lab.engine.config.sorting import AUTO, Verdicts
 from zmoe_lab.engine.settings import Settings
+from zmoe_lab.markup import escape_undecodable
 
 
 class Config:
@@ -116,7 +117,7 @@ def read_config(
     elif isinstance(config, str) and (config.lstrip().startswith("{") or "\n" in config):
         read = Config(text.parse(config, "The config text"), "the config", auto)
     elif isinstance(config, str | os.PathLike):
-        read = Config(text.load(config), str(config), auto)
+        read = Config(text.load(config), escape_undecodable(str(config)), auto)
     else:
         raise ConfigError(f"A config is a path, a dict or JSON text, not a {type(config).__name__}")
     already_told = config._doubts if isinstance(config, Config) else []

@@ -5,6 +5,7 @@ import os
 import re
 from typing import Any
 
+from zmoe_lab import atomic
 from zmoe_lab.engine.config.errors import ConfigError
 
 # Real configs have a few kilobytes, under a hundred keys and five levels.
@@ -22,7 +23,7 @@ _KEYS_AND_BRACKETS = re.compile(rf"(?P<key>{_STRING})(?=\s*+:)|{_STRING}|[\[\]{{
 
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        with open(path, "rb") as file:
+        with atomic.expand(path).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}") from error
@@ -91,9 +92,14 @@ def _check_structure(text: str) -> None:
 
 def _point_at(error: json.JSONDecodeError, text: str, source: str) -> str:
     message, rest = error.msg.removesuffix(" at"), text[error.pos :]
-    if message == "Expecting ',' delimiter" and rest.startswith('"'):
+    if not error.doc.lstrip().startswith("{"):
+        message += (
+            ' (a config must be one JSON object, which starts with "{". Convert YAML or any other format '
+            "to JSON, or load it yourself and pass the dict)"
+        )
+    elif message == "Expecting ',' delimiter" and rest.startswith('"'):
         message += " (is a comma missing after the previous value?)"
-    elif rest.startswith(("True", "False", "None", "'", "“")):
+    elif rest.startswith(("True", "False", "None", "'", "“")) or "property name" in message:
         message += ' (JSON has true, false, null and straight "double quotes")'
     elif message == "Expecting value" and (word := re.match(r"[A-Za-z_$]\w{0,60}", rest)):
         message += f" ({word[0]} is neither a number nor in quotes; is it a placeholder to fill in?)"

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from zmoe_lab import atomic
 from zmoe_lab.tables import TraceError, limits
 from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.tables.joining import join
@@ -42,7 +43,7 @@ class _Recording:
 
 def read_profiles(path: str | os.PathLike[str]) -> TraceData:
     """A `torch.profiler` file, plain or gzipped, or a folder with one or more for each rank."""
-    path = Path(path).expanduser()
+    path = atomic.expand(path)
     if not path.exists():
         raise TraceError(f"{path} does not exist.")
     if not path.is_dir():
