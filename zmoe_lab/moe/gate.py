@@ -1,7 +1,7 @@
 """The gate: which experts a token goes to, with what weight, and whether there is room for it.
 
 Shape suffixes: T tokens, E experts, K choices per token, H hidden size, N = T * K choices.
-Nothing here makes the host wait: every shape is known without reading the device.
+The built-in gate never makes the host wait: every shape is known without reading the device.
 """
 
 import math
@@ -52,6 +52,20 @@ def top_k_gate(
     weights_TK = logits_TE.softmax(dim=1).gather(1, experts_TK) * kept_TK
     if k > 1:  # a lone weight would always be 1, and the router would get no gradient from the loss
         weights_TK = weights_TK / weights_TK.sum(dim=1, keepdim=True).clamp(min=torch.finfo().eps)
+    return experts_TK, weights_TK, kept_TK
+
+
+def without_padding(
+    gate: GateFunction, logits_TE: Tensor, k: int, capacity: int | None, used_T: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Show a user's gate only the U real tokens. It knows no mask, and would give slots to the padding."""
+    if used_T is None:
+        return gate(logits_TE, k, capacity)
+    rows_U = used_T.nonzero().squeeze(1)  # the host waits here, to learn how many there are
+    results_UK = (gate if len(rows_U) else top_k_gate)(logits_TE[rows_U], k, capacity)
+    experts_TK, weights_TK, kept_TK = (
+        part.new_zeros(len(logits_TE), k).index_put((rows_U,), part) for part in results_UK
+    )
     return experts_TK, weights_TK, kept_TK
 
 

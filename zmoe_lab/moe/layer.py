@@ -69,7 +69,9 @@ class MoE(nn.Module):
 
         jittered = self.training and self.noisy_gate_policy == "Jitter"
         logits_TE = self.gate(gate.jitter(tokens_TH) if jittered else tokens_TH)
-        experts_TK, weights_TK, kept_TK = self._choose(logits_TE, capacity, used_T)
+        experts_TK, weights_TK, kept_TK = self._choose(
+            logits_TE, capacity, None if used_token is None else used_T
+        )
 
         partners = self.experts.partners()
         slots_TK, kept_TK, sizes = self._assign_slots(experts_TK, kept_TK & used_TK, capacity, partners)
@@ -118,10 +120,10 @@ class MoE(nn.Module):
         return gate.expert_capacity(tokens, self.num_experts, self.k, factor, self.min_capacity)
 
     def _choose(
-        self, logits_TE: Tensor, capacity: int | None, used_T: Tensor
+        self, logits_TE: Tensor, capacity: int | None, used_T: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         if self._gate_function is not None:
-            return self._gate_function(logits_TE, self.k, capacity)
+            return gate.without_padding(self._gate_function, logits_TE, self.k, capacity, used_T)
         # Which kind of randomness goes with which k follows DeepSpeed.
         sample_first = self.k == 1 and self.training and self.noisy_gate_policy == "RSample"
         sample_second = self.k == 2 and self.top2_2nd_expert_sampling

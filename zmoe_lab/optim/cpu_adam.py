@@ -1,4 +1,4 @@
-"""Adam and AdamW for fp32 tensors in host memory, in one pass."""
+"""Adam and AdamW for tensors in host memory, in one pass."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from zmoe_lab.optim import kernels
-from zmoe_lab.optim.kernels import FLOATS, FP32, Constants, Task, check
+from zmoe_lab.optim.kernels import FLOATS, Constants, Task, check
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # the last one only with amsgrad
 
 
 class CPUAdam(torch.optim.Optimizer):
     """Takes `DeepSpeedCPUAdam`'s arguments, and keeps its state as `torch.optim.AdamW` does.
 
     `adamw_mode` takes weight decay off the weight (AdamW); without it, decay joins the gradient (Adam).
-    Parameters and state are always fp32, so `fp32_optimizer_states` changes nothing.
+    The state of a 16-bit parameter is fp32, or with `fp32_optimizer_states=False` of the parameter's type.
     """
 
     _kernel: str | None = None
@@ -41,6 +43,7 @@ class CPUAdam(torch.optim.Optimizer):
             "amsgrad": amsgrad,
             "decoupled_weight_decay": adamw_mode,  # torch's name, so that state dicts move both ways
             "maximize": False,
+            "fp32_optimizer_states": fp32_optimizer_states,
         }
         super().__init__(model_params, defaults)
         kernels.fastest()  # without the C code, warn now and not in the middle of training
@@ -64,6 +67,15 @@ class CPUAdam(torch.optim.Optimizer):
         if len(settings["betas"]) != 2 or not all(0 <= beta < 1 for beta in settings["betas"]):
             raise ValueError(f"CPUAdam's betas must be two numbers in [0, 1), not {settings['betas']}")
         super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch rounds the moments to their parameter's type, so those of a 16-bit one are taken again."""
+        super().load_state_dict(state_dict)
+        for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for param, key in zip(group["params"], saved_group["params"], strict=True):
+                saved, dtype = state_dict["state"].get(key, {}), _state_dtype(param, group)
+                for name in saved.keys() & _MOMENTS if dtype != param.dtype else ():
+                    self.state[param][name] = saved[name].to(param.device, dtype, copy=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here. Other Adams lack some settings, and count steps in other types."""
@@ -106,7 +118,7 @@ class CPUAdam(torch.optim.Optimizer):
                     continue
                 copy = copies.get(param)
                 try:
-                    counter, *moments = self._checked_state(param, grad, copy, group["amsgrad"])
+                    counter, *moments = self._checked_state(param, grad, copy, group)
                 except (TypeError, ValueError) as error:
                     raise type(error)(f"CPUAdam, parameter {index} of group {group_index}: {error}") from None
                 step = counter.item() + 1
@@ -121,10 +133,12 @@ class CPUAdam(torch.optim.Optimizer):
             torch._foreach_add_(counters, _step_counter(1), alpha=1)
         return loss
 
-    def _checked_state(self, param: Tensor, grad: Tensor, copy: Tensor | None, amsgrad: bool) -> list[Tensor]:
+    def _checked_state(
+        self, param: Tensor, grad: Tensor, copy: Tensor | None, group: dict[str, Any]
+    ) -> list[Tensor]:
         """The step counter, then the moments. They start at zero on a parameter's first step."""
         numel = param.numel()
-        check(param, "the parameter", FP32)
+        check(param, "the parameter", FLOATS)
         check(grad, "the gradient", FLOATS, numel)
         if copy is not None:
             check(copy, "the copy", FLOATS, numel)
@@ -132,12 +146,17 @@ class CPUAdam(torch.optim.Optimizer):
         if "step" not in state:
             state["step"] = _step_counter(0)
         tensors = [state["step"]]
-        for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if amsgrad else ("exp_avg", "exp_avg_sq"):
+        dtype = _state_dtype(param, group)
+        for name in _MOMENTS if group["amsgrad"] else _MOMENTS[:2]:
             if name not in state:
-                state[name] = torch.zeros_like(param)
-            check(state[name], name, FP32, numel)
+                state[name] = torch.zeros_like(param, dtype=dtype)
+            check(state[name], name, (dtype,), numel)
             tensors.append(state[name])
         return tensors
+
+
+def _state_dtype(param: Tensor, group: dict[str, Any]) -> torch.dtype:
+    return torch.float32 if group["fp32_optimizer_states"] else param.dtype
 
 
 def _step_counter(value: float) -> Tensor:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-FP32 = (torch.float32,)
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # in the order of C's zl_dtype
 FALLBACK = "torch"
 
@@ -85,7 +84,27 @@ def check(tensor: Tensor, what: str, dtypes: tuple[torch.dtype, ...], numel: int
 
 
 def adam(tasks: Sequence[Task], kernel: str) -> None:
-    """Updates every task's checked tensors, in one call to C."""
+    """Updates every task's checked tensors."""
+    _adam_in_fp32([task for task in tasks if task.weight.dtype == torch.float32], kernel)
+    for task in tasks:
+        if task.weight.dtype != torch.float32:
+            _adam_in_16_bits(task, kernel)
+
+
+def _adam_in_16_bits(task: Task, kernel: str) -> None:
+    """The kernels compute in fp32, so widen one parameter at a time and round the results back."""
+    stored = {name: getattr(task, name) for name in ("weight", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")}
+    widened = {name: tensor.float() for name, tensor in stored.items() if tensor is not None}
+    _adam_in_fp32([task._replace(**widened)], kernel)
+    for name, tensor in widened.items():
+        if tensor is not stored[name]:
+            stored[name].copy_(tensor)
+
+
+def _adam_in_fp32(tasks: Sequence[Task], kernel: str) -> None:
+    """All tasks go to C in one call."""
+    if not tasks:
+        return
     if kernel == FALLBACK:
         for task in tasks:
             _adam_in_torch(task)

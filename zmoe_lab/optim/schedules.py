@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 
 PerGroup = float | Sequence[float]  # one value for all parameter groups, or one for each
@@ -30,8 +32,7 @@ class Schedule:
         if last_batch_iteration is None:
             last_batch_iteration = self.last_batch_iteration + 1
         self.last_batch_iteration: int = last_batch_iteration
-        for group, lr in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
-            group["lr"] = lr
+        set_rates(self.optimizer, self.get_lr())
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_batch_iteration": self.last_batch_iteration}
@@ -148,6 +149,12 @@ class OneCycle(Schedule):
     ) -> None:
         if cycle_first_step_size < 1:
             raise ValueError(f"cycle_first_step_size must be 1 or more, not {cycle_first_step_size}")
+        for name, size in (
+            ("cycle_second_step_size", cycle_second_step_size),
+            ("decay_step_size", decay_step_size),
+        ):
+            if size is not None and size < 0:
+                raise ValueError(f"{name} must be 0 or more, not {size}")
         self.lows = _per_group(optimizer, cycle_min_lr, "cycle_min_lr")
         self.highs = _per_group(optimizer, cycle_max_lr, "cycle_max_lr")
         self.low_momenta = _per_group(optimizer, cycle_min_mom, "cycle_min_mom")
@@ -210,6 +217,18 @@ def build_scheduler(name: str, optimizer: Optimizer, params: Mapping[str, Any]) 
     if name not in SCHEDULERS:
         raise ValueError(f"Unknown scheduler {name!r}; choose from {', '.join(SCHEDULERS)}")
     return SCHEDULERS[name](optimizer, **params)
+
+
+def set_rates(optimizer: Optimizer, rates: Sequence[float | Tensor]) -> None:
+    """A rate that is a tensor is changed in place: a compiled or captured step reads that very tensor."""
+    filled: dict[Tensor, float] = {}
+    for group, lr in zip(optimizer.param_groups, map(float, rates), strict=True):
+        if not isinstance(group["lr"], Tensor):
+            group["lr"] = lr
+        elif filled.setdefault(group["lr"], lr) == lr:
+            group["lr"].fill_(lr)
+        else:  # groups share the optimizer's default tensor, which cannot hold two rates
+            group["lr"] = torch.full_like(group["lr"], lr)
 
 
 def _rates(optimizer: Optimizer) -> list[float]:

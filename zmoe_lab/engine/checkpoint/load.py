@@ -172,4 +172,7 @@ def _install(engine: "Engine", staged: dict[Shard, Staged], wanted: Wanted) -> N
             if new.optimizer is not None and shard.master is not None:
                 optimizer.state[shard.master] = new.optimizer
         # The optimizer knows best where each entry belongs: fused Adam, for one, counts steps on the device.
+        rates = [group["lr"] for group in optimizer.param_groups]
         optimizer.load_state_dict(optimizer.state_dict())
+        for group, lr in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = lr  # it was copied, and a tensor must stay the one that the user holds

@@ -10,6 +10,7 @@ import torch
 
 from zmoe_lab.engine.checkpoint.manifest import CheckpointError
 from zmoe_lab.optim import CPUAdam
+from zmoe_lab.optim.schedules import set_rates
 
 if TYPE_CHECKING:
     from zmoe_lab.engine.engine import Engine
@@ -88,9 +89,11 @@ def restore(engine: "Engine", saved: dict[str, Any], wanted: Wanted) -> None:
     if engine.optimizer is not None and (wanted.optimizer or wanted.scheduler):
         rates = wanted.optimizer if engine.lr_scheduler is None else wanted.scheduler  # go with their owner
         for group, settings in zip(engine.optimizer.param_groups, saved["groups"], strict=True):
-            for key in settings.keys() - _OF_THIS_PROCESS:
-                if rates if key == "lr" or key.endswith("_lr") else wanted.optimizer:
+            for key in settings.keys() - _OF_THIS_PROCESS - {"lr"}:
+                if rates if key.endswith("_lr") else wanted.optimizer:
                     group[key] = settings[key]
+        if rates:
+            set_rates(engine.optimizer, [settings["lr"] for settings in saved["groups"]])
 
 
 def _restore_random(saved: dict[str, Any], device: torch.device) -> None:
