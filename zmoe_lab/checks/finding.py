@@ -41,9 +41,10 @@ def need_all_ranks(trace: TraceData) -> None:
 
 
 def vanished_ranks(trace: TraceData) -> list[int]:
-    """In a run that broke, those whose process died before it could write its last step."""
+    """In a run that broke, those whose process died or was stopped before it could write its last step."""
     broke = (trace.endings["how"] != "stopped").any()
-    return sorted(set(trace.info.ranks) - set(trace.endings["rank"])) if broke else []
+    wrote = trace.endings.loc[trace.endings["how"] != "suspended", "rank"]
+    return sorted(set(trace.info.ranks) - set(wrote)) if broke else []
 
 
 def need_last_step(trace: TraceData) -> None:

@@ -14,8 +14,15 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if broken.empty:
         return
     # Once one rank is gone, the others fail in their next collective. That is no news.
-    raised = broken[broken["how"] == "raised"]
+    raised, suspended = (broken[broken["how"] == how] for how in ("raised", "suspended"))
     own = raised[~raised["error"].str.contains(r"(?i)connection (?:closed|reset)|timed out")]
+    if own.empty and len(suspended):
+        message = (
+            f"The process of {name_ranks(suspended['rank'])} was stopped, by a signal such as SIGSTOP or "
+            "by a debugger, and did not go on in time."
+        )
+        yield Finding("unfinished", "warning", int(suspended["step"].min()), ranks_of(suspended), message)
+        return
     row = next(rows for rows in (own, raised, broken) if len(rows)).sort_values("step", kind="stable").iloc[0]
     same = broken[(broken["error"] == row["error"]) & (broken["step"] == row["step"])]
     where = (

@@ -43,7 +43,7 @@ def get(purpose: str, partition: Sequence[range], on_host: bool = False) -> Grou
     if key not in made:
         for ranks in partition:
             with world.patient_threads():
-                handle = dist.new_group(list(ranks), backend=backend, group_desc=purpose)
+                handle = dist.new_group(list(ranks), world.timeout(), backend, group_desc=purpose)
             if rank in ranks:
                 made[key] = Group(tuple(ranks), ranks.index(rank), handle)
     return made[key]

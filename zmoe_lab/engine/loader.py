@@ -1,8 +1,8 @@
 """The data loader that `initialize` builds: each rank gets its own micro-batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -22,6 +22,13 @@ class _EveryNth(IterableDataset[Any]):
             yield round_of_items[world.rank()]
 
 
+class _SizedEveryNth(_EveryNth):
+    """A class of its own, because callers take a `__len__` as a promise that `len` works."""
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self._stream)) // world.size()
+
+
 def sharded_loader(dataset: Any, settings: Settings, collate_fn: Any) -> DataLoader[Any]:
     """As in DeepSpeed, the order is shuffled once; call `loader.sampler.set_epoch(n)` for another."""
     options = {
@@ -30,7 +37,8 @@ def sharded_loader(dataset: Any, settings: Settings, collate_fn: Any) -> DataLoa
         "drop_last": settings.drop_last,
     }
     if isinstance(dataset, IterableDataset):
-        return DataLoader(_EveryNth(dataset), **options)
+        share = _SizedEveryNth if isinstance(dataset, Sized) else _EveryNth
+        return DataLoader(share(dataset), **options)
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         raise TypeError(f"training_data must be a torch Dataset or a sequence, not {type(dataset).__name__}.")
     return DataLoader(dataset, sampler=DistributedSampler(dataset, world.size(), world.rank()), **options)

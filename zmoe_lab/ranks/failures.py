@@ -40,6 +40,8 @@ def explain(states: list[RankState]) -> RankError:
             f"gloo aborted rank {aborted[0].rank}, as it does when ranks pass tensors of different sizes."
         )
         return _disagreement(headline, aborted[0].rank, states)
+    if stopped := [state for state in states if state.stopped_for]:
+        return _stop(stopped[0])
     if echoes := [(s.outcome, s) for s in states if isinstance(s.outcome, Raised)]:
         outcome, state = min(echoes, key=lambda pair: pair[0].time)
         remote = _with_cell_names(outcome.traceback)
@@ -89,6 +91,16 @@ def _death(state: RankState) -> RankError:
         lines.append(f"It was last seen at {_where(state.latest.stack)}")
     if state.last_words.strip():
         lines += ["Its last words:", *(f"    {line}" for line in state.last_words.strip().splitlines()[-8:])]
+    return RankError("\n".join(lines), state.rank)
+
+
+def _stop(state: RankState) -> RankError:
+    lines = [
+        f"rank {state.rank} has been stopped for {state.stopped_for:.0f} s, by a signal such as SIGSTOP or "
+        "by a debugger. To pause a rank on purpose, pass a larger `timeout=`."
+    ]
+    if state.latest and state.latest.stack:
+        lines.append(f"It was last seen at {_where(state.latest.stack)}")
     return RankError("\n".join(lines), state.rank)
 
 
@@ -176,6 +188,8 @@ def _absence(turn: Turn) -> tuple[int, str] | None:
 def _doing(state: RankState) -> str:
     if state.died:
         return _how_it_ended(state)
+    if state.stopped_for:
+        return "is stopped"
     if isinstance(state.outcome, Raised):
         return f"raised {state.outcome.kind}"
     if state.outcome is not None:

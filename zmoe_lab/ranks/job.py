@@ -72,7 +72,7 @@ class Job:
             return self._failed()
         return (
             self._failed()
-            or any(state.waited >= self.timeout for state in running)
+            or any(max(state.waited, state.stopped_for) >= self.timeout for state in running)
             or all(state.asleep and state.waited >= DEADLOCK_SECONDS for state in running)
         )
 
@@ -86,11 +86,12 @@ class Job:
             return None
         error = failures.explain(self.states)
         error._recording = self.recording
+        self.recording.note_stopped([state.rank for state in self.states if state.stopped_for])
         return error
 
     def _call_back(self) -> None:
         """Interrupt the ranks that still run, if possible all before the same collective."""
-        if self._all_stopped() or any(state.died for state in self.states):
+        if self._all_stopped() or any(state.died or state.stopped_for for state in self.states):
             return
         journals = [state.process.journal for state in self.states]
         if all(state.running for state in self.states) and any(journal.count for journal in journals):
@@ -109,7 +110,8 @@ class Job:
         """The step in which the ranks are stuck is the one that the user will want to see."""
         for state in self.states:
             state.process.journal.request_trace()
-        self._pump_until(lambda: all(s.handed_over or s.process.ended for s in self.states), SETTLE_SECONDS)
+        able = [state for state in self.states if not state.stopped_for]
+        self._pump_until(lambda: all(s.handed_over or s.process.ended for s in able), SETTLE_SECONDS)
 
     def _pump_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds
@@ -124,6 +126,8 @@ class Job:
                     sources[process.status] = state
             for rank in sorted({sources[source].rank for source in wait(list(sources), 0.1)}):
                 self._read(self.states[rank])
+            for state in self.states:
+                state.look_for_stop()
             self.console.refresh()
             if self.on_tick:
                 self.on_tick()

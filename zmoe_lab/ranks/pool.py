@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from zmoe_lab.ranks import cells
 from zmoe_lab.ranks.pickling import dump_call
-from zmoe_lab.ranks.results import Recording, Run
+from zmoe_lab.ranks.results import RankError, Recording, Run
 from zmoe_lab.ranks.world import World
 
 if TYPE_CHECKING:
@@ -115,6 +115,13 @@ class Ranks:
                 f"Rank {dead[0]} died while idle, so all start again with no variables.", stacklevel=3
             )
             self._world.kill()
+        for process in self._world.running:
+            if process.is_stopped():  # it would not read the call, and a large one would block this process
+                raise RankError(
+                    f"rank {process.rank} is stopped, by a signal such as SIGSTOP or by a debugger. Let it "
+                    f"go on with `kill -CONT {process.pid}`, or call `restart()`.",
+                    process.rank,
+                )
         if not self._world.running:
             self.restart()
         recording = Recording() if new_trace else self._recording

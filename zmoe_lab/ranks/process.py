@@ -8,6 +8,8 @@ import tempfile
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 
+import psutil
+
 from zmoe_lab.ranks import forkserver, journal
 
 
@@ -81,6 +83,12 @@ class RankProcess:
             if self.exit_code is None:
                 forkserver.kill_group(self.pid)
         return self.ended
+
+    def is_stopped(self) -> bool:
+        """Whether a signal such as SIGSTOP, or a debugger, keeps the process from running."""
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return False
 
     def kill(self) -> None:
         if not self.has_ended():

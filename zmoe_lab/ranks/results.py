@@ -27,6 +27,12 @@ class Recording:
         self._trace = None
         self.chunks += 1
 
+    def note_stopped(self, ranks: list[int]) -> None:
+        """A stopped process cannot write down how its recording ended, so the parent does."""
+        if self._builder is not None and ranks:
+            self._builder.suspend(ranks)
+            self._trace = None
+
     def so_far(self) -> "Trace | None":
         if self._trace is None and self._builder is not None:
             self._trace = self._builder.trace()

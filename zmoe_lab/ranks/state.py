@@ -1,6 +1,7 @@
 """What the parent knows of one rank during one call."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 from zmoe_lab.ranks.messages import PULSE_SECONDS, Pulse, Raised, Returned
 from zmoe_lab.ranks.process import RankProcess
@@ -16,6 +17,8 @@ class RankState:
     last_words: str = ""  # the end of its stderr
     hung_up: bool = False
     handed_over: bool = False
+    heard_at: float = field(default_factory=time.monotonic)  # when its last pulse arrived
+    stopped_at: float | None = None
 
     @property
     def rank(self) -> int:
@@ -28,6 +31,11 @@ class RankState:
     @property
     def died(self) -> bool:
         return self.outcome is None and self.process.ended
+
+    @property
+    def stopped_for(self) -> float:
+        """For how many seconds the process has been stopped, as by SIGSTOP."""
+        return 0.0 if self.stopped_at is None else time.monotonic() - self.stopped_at
 
     @property
     def waited(self) -> float:
@@ -44,8 +52,14 @@ class RankState:
         starved = self.pulses_here * PULSE_SECONDS < self.waited / 2  # as on a laptop that is swapping
         return not starved and self.latest.cpu_time - self.first_here.cpu_time < 0.1 * self.waited
 
+    def look_for_stop(self) -> None:
+        """A stopped process sends no pulse, so only a silent one needs a look."""
+        now = time.monotonic()
+        stopped = self.running and now - self.heard_at > 2 * PULSE_SECONDS and self.process.is_stopped()
+        self.stopped_at = (self.stopped_at or now) if stopped else None
+
     def note(self, pulse: Pulse) -> None:
-        before, self.latest = self.latest, pulse
+        before, self.latest, self.heard_at = self.latest, pulse, time.monotonic()
         if before is None or (before.stack, before.collectives) != (pulse.stack, pulse.collectives):
             self.first_here, self.pulses_here = pulse, 0
         self.pulses_here += 1

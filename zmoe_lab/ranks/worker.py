@@ -24,9 +24,10 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from zmoe_lab import device
-from zmoe_lab.comm.world import listen_on_loopback, patient_threads
+from zmoe_lab.comm.world import FOR_EVER, listen_on_loopback, patient_threads
 from zmoe_lab.events import CollectiveStarted, Event
 from zmoe_lab.ranks.forkserver import kill_group
+from zmoe_lab.ranks.garbage import Collector
 from zmoe_lab.ranks.journal import Journal
 from zmoe_lab.ranks.messages import (
     PULSE_SECONDS,
@@ -76,6 +77,7 @@ class Worker:
         signal.signal(signal.SIGINT, self.on_interrupt)
         warnings.showwarning = self.on_warning
         threading.Thread(target=self.watch, args=(os.getppid(),), name="zmoe pulse", daemon=True).start()
+        collector = Collector()
         with suppress(EOFError, OSError):
             while command := self.channel.recv():
                 self.busy = True
@@ -85,6 +87,8 @@ class Worker:
                     with suppress(ValueError):  # the user closed it
                         stream.flush()
                 self.send(outcome)
+                del command, outcome
+                collector.collect()  # the parent has its answer already
         vars(sys.modules["__main__"]).clear()
         gc.collect()  # so that files the user left open are written out
 
@@ -110,7 +114,7 @@ class Worker:
         accelerator = device.select(pickle.loads(command.device))
         accelerator.collective_hooks.subscribe(self.on_event)
         # The parent sees a hang first. gloo's own limit is for waits inside C++, such as DDP's.
-        patience = timedelta(days=365) if command.timeout is None else timedelta(seconds=command.timeout + 10)
+        patience = FOR_EVER if command.timeout is None else timedelta(seconds=command.timeout + 10)
         store = dist.TCPStore(
             os.environ["MASTER_ADDR"],
             int(os.environ["MASTER_PORT"]),

@@ -7,6 +7,7 @@ import threading
 import weakref
 from typing import Self
 
+from zmoe_lab.comm.world import LOOPBACK
 from zmoe_lab.device import resolve
 from zmoe_lab.ranks import cells
 from zmoe_lab.ranks.job import Job
@@ -17,7 +18,6 @@ from zmoe_lab.ranks.process import RankProcess
 from zmoe_lab.ranks.results import Recording, Run
 
 MAX_RANKS = 128
-LOOPBACK = "127.0.0.1"
 _INSIDE_A_RANK = "ZMOE_LAB_RANK_PID"
 
 

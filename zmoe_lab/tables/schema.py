@@ -82,7 +82,8 @@ SCHEMA: dict[str, dict[str, str]] = {
     },
     # A row each time a layer's mask changes.
     "pruning": {**_WHEN, "parameter": TEXT, "numel": INT, "zeros": INT, "threshold": FLOAT},
-    # A row per rank whose recording has ended. `how` is "stopped", "raised" or "interrupted".
+    # A row per rank whose recording has ended. `how` is "stopped" (the normal end), "raised",
+    # "interrupted", or "suspended" if a signal such as SIGSTOP stopped the process.
     "endings": {**_MICRO, "phase": TEXT, "how": TEXT, "error": TEXT},
 
     # The rest is the raw evidence behind `scaling` and the checks.

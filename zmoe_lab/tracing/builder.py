@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.tables.evidence import derive
 from zmoe_lab.tables.joining import join
-from zmoe_lab.tracing.chunk import Chunk, unpack
+from zmoe_lab.tracing.chunk import Chunk, Rows, unpack
 from zmoe_lab.tracing.data import Trace
 
 KEPT_AT_EACH_END = 4  # steps whose detail goes last: faults show at the start, and crashes at the end
@@ -46,6 +46,15 @@ class RankLog:
             for step in [s for s in middle if s % self._stride] if middle else [ends[len(ends) // 2]]:
                 self._drop(step)
 
+    def suspend(self) -> None:
+        """End the recording of a rank whose process was stopped, unless the rank had ended it."""
+        rank, step, _ = self._summaries[-1]
+        if "endings" not in unpack(self._summaries[-1:]):
+            rows = Rows()
+            rows.add("endings", micro=-1, phase="", how="suspended", error="")
+            # The first chunk only describes the model, and has the number of the first step.
+            self._summaries.append((rank, step + (len(self) > 1), rows.pack(summary=True)))
+
     def _drop(self, step: int) -> None:
         if chunk := self._details.pop(step, None):
             self._bytes -= len(chunk.detail)
@@ -85,6 +94,11 @@ class TraceBuilder:
     def add(self, chunk: Chunk) -> None:
         logs = self._recordings.setdefault(chunk.run_id, {})
         logs.setdefault(chunk.rank, RankLog()).add(chunk)
+
+    def suspend(self, ranks: list[int]) -> None:
+        for logs in self._recordings.values():
+            for rank in logs.keys() & ranks:
+                logs[rank].suspend()
 
     def _ranks_in_order(self) -> Iterator[list[RankLog]]:
         for logs in self._recordings.values():

@@ -27,7 +27,7 @@ class Picture(Figure):
         Image.fromarray(np.asarray(renderer.buffer_rgba())).convert("RGB").save(file, "png", compress_level=2)
         return file.getvalue()
 
-    def savefig(self, fname: Any, **options: Any) -> None:  # type: ignore[override]
+    def savefig(self, fname: Any, **options: Any) -> None:
         """matplotlib's, but a path is written as every file of this package is."""
         if not isinstance(fname, str | os.PathLike):
             return super().savefig(fname, **options)
