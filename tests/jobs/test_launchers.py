@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import zmoe_lab as zl
-from zmoe_lab.comm import groups, launchers, world
+from zmoe_lab.comm import control, groups, launchers, world
 
 
 def variables(text):
@@ -156,6 +156,17 @@ def test_the_timeout_of_launch_reaches_every_group_and_can_be_changed():
 
     # The groups wait 10 s longer than `launch` does, so that its report on a hang comes first.
     assert zl.launch(run, ranks=2, device="lab", timeout=7200)[0] == ({7210}, {9000})
+
+
+def test_a_timeout_that_is_set_late_ends_a_wait():
+    def run():
+        control.meet("makes the group")
+        zl.init_distributed(timeout=0.25)
+        if dist.get_rank() == 0:
+            control.meet("waits for a rank that has returned")
+
+    with pytest.raises(zl.RankError, match="Timed out waiting 250ms"):
+        zl.launch(run, ranks=2, device="cpu")
 
 
 SCRIPT = """

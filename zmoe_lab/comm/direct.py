@@ -17,13 +17,16 @@ from torch import Tensor
 class Messages:
     """Sends and receives in flight, and what to add to `result` once they have arrived."""
 
+    group: dist.ProcessGroup
     works: list[Any]
     result: Tensor
     addends: Sequence[Tensor] = ()
 
     def wait(self) -> bool:
+        # Left to themselves, gloo's messages keep the timeout that the group was made with.
+        timeout = _gloo(self.group).options._timeout
         for work in self.works:
-            work.wait()
+            work.wait(timeout)
         for addend in self.addends:
             self.result.add_(addend)
         return True
@@ -31,7 +34,7 @@ class Messages:
 
 def all_gather(group: dist.ProcessGroup, matrix: Tensor, own: Tensor) -> Messages:
     peers = _peers(group)
-    return Messages(_trade(group, peers, [own] * len(peers), [matrix[peer] for peer in peers]), matrix)
+    return Messages(group, _trade(group, peers, [own] * len(peers), [matrix[peer] for peer in peers]), matrix)
 
 
 def reduce_scatter(group: dist.ProcessGroup, out: Tensor, matrix: Tensor) -> Messages:
@@ -41,7 +44,11 @@ def reduce_scatter(group: dist.ProcessGroup, out: Tensor, matrix: Tensor) -> Mes
     else:  # the first peer's row can land in the result
         arriving = [out, *(torch.empty_like(own) for _ in peers[1:])]
         addends = [own, *arriving[1:]]
-    return Messages(_trade(group, peers, [matrix[peer] for peer in peers], arriving), out, addends)
+    return Messages(group, _trade(group, peers, [matrix[peer] for peer in peers], arriving), out, addends)
+
+
+def _gloo(group: dist.ProcessGroup) -> Any:
+    return group._get_backend(torch.device("cpu"))
 
 
 def _peers(group: dist.ProcessGroup) -> list[int]:
@@ -52,6 +59,6 @@ def _trade(
     group: dist.ProcessGroup, peers: list[int], leaving: list[Tensor], arriving: list[Tensor]
 ) -> list[Any]:
     # Below the process group, so that a trace shows the one collective and not its messages.
-    gloo: Any = group._get_backend(torch.device("cpu"))
+    gloo = _gloo(group)
     receives = [gloo.recv([row], peer, 0) for peer, row in zip(peers, arriving, strict=True)]
     return receives + [gloo.send([row], peer, 0) for peer, row in zip(peers, leaving, strict=True)]
