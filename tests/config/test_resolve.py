@@ -25,7 +25,7 @@ def test_every_honoured_key_reaches_the_settings():
     config = read_config("""{
         "train_batch_size": 30, "train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 5,
         "gradient_clipping": 0, "dataloader_drop_last": true, "communication_data_type": "FP32",
-        "data_types": {"grad_accum_dtype": "bf16"}, "bf16": {"enabled": false},
+        "data_types": {"grad_accum_dtype": "bf16", "buffer_dtype": "fp16"}, "bf16": {"enabled": false},
         "fp16": {"enabled": true, "auto_cast": true, "loss_scale": 0, "initial_scale_power": 5,
                  "loss_scale_window": 7, "hysteresis": 3, "consecutive_hysteresis": true,
                  "min_loss_scale": 0.5},
@@ -53,6 +53,7 @@ def test_every_honoured_key_reaches_the_settings():
         optimizer=Choice("Adam", {"lr": 1e-3, "betas": (0.8, 0.9), "adam_w_mode": False}),
         scheduler=Choice("WarmupDecayLR", {"total_num_steps": 1000}),
         drop_last=True,
+        buffer_dtype=torch.float16,
     )
 
 

@@ -38,7 +38,7 @@ def run(ranks):
 
 
 ON_ONE_RANK = {
-    "lr of the optimizer's group 0: 0.01 on rank 0, and 0.5": "optimizer.param_groups[0]['lr'] = (0.01, 0.5)[rank]",
+    "lr of .* group 0: 0.01 on rank 0, and 0.5": "optimizer.param_groups[0]['lr'] = (0.01, 0.5)[rank]",
     "requires_grad of head.bias: unchanged on rank 0": "model.head.bias.requires_grad_(rank == 0)",
     "edited weights of head.bias": "model.head.bias.data.fill_(rank)",
     r"edited weights of second\.experts\.0\.0\.bias": "model.second.experts[0][0].bias.data.fill_(rank)",

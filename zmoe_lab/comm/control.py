@@ -55,7 +55,7 @@ def meet(place: str, value: int = 0, key: object = None) -> list[int]:
 
 def meet_with_two(place: str, values: tuple[int, int], key: object = None) -> list[list[int]]:
     """`meet`, with room for two values."""
-    text = place.encode()[:_PLACE_BYTES].ljust(_PLACE_BYTES)
+    text = place.encode(errors="backslashreplace")[:_PLACE_BYTES].ljust(_PLACE_BYTES)
     mine = [fingerprint(place if key is None else key), *values, *memoryview(text).cast("q")]
     messages = exchange(mine)
     if any(message[0] != mine[0] for message in messages):
