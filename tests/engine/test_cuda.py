@@ -3,6 +3,8 @@
 import pytest
 
 from tests.engine import harness
+from tests.engine.habits import HABITS
+from tests.engine.test_habits import assert_each_works_or_is_refused
 from tests.engine.test_parity import PLACEMENTS
 from tests.gpus import needs_gpu
 
@@ -16,3 +18,11 @@ def test_parity(gpu_ranks, world, ep, stage, offload, precision):
     scenario = harness.moe_scenario(ep, stage=stage, offload=offload, accumulation=3, precision=precision)
     scenario.steps = 2
     harness.check(gpu_ranks(world), scenario)
+
+
+@pytest.mark.parametrize(("stage", "offload"), [(2, "optimizer"), (3, "optimizer+param")])
+def test_habits(gpu_ranks, stage, offload):
+    drawn = ("reset a layer", "draw through data")  # a GPU draws other random numbers than the reference
+    assert_each_works_or_is_refused(
+        gpu_ranks(2), stage, offload, [name for name in HABITS if name not in drawn]
+    )

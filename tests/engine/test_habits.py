@@ -90,18 +90,22 @@ def follow(script):
     return None
 
 
-def follow_each(stage, offload):
-    return {name: follow(Script(stage, offload, ((), (name,), ()))) for name in HABITS}
+def follow_each(stage, offload, names):
+    return {name: follow(Script(stage, offload, ((), (name,), ()))) for name in names}
 
 
-@pytest.mark.parametrize(("stage", "offload", "device"), PLACES)
-def test_each_habit_works_or_is_refused_with_its_remedy(ranks, stage, offload, device):
-    outcomes, wrong = ranks(2, device).run(follow_each, stage, offload)[0], {}
-    for name, refusal in outcomes.items():
+def assert_each_works_or_is_refused(pool, stage, offload, names):
+    wrong = {}
+    for name, refusal in pool.run(follow_each, stage, offload, names)[0].items():
         expected = HABITS[name].refusal(stage)
         if bool(expected) != bool(refusal) or not re.search(expected, refusal or ""):
             wrong[name] = refusal
     assert wrong == {}
+
+
+@pytest.mark.parametrize(("stage", "offload", "device"), PLACES)
+def test_each_habit_works_or_is_refused_with_its_remedy(ranks, stage, offload, device):
+    assert_each_works_or_is_refused(ranks(2, device), stage, offload, list(HABITS))
 
 
 @st.composite

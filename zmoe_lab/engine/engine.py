@@ -111,7 +111,7 @@ class Engine(Queries, Checkpointing, nn.Module):
 
         scale = self.zero.loss_scale = self.scaler.scale
         last = self.is_gradient_accumulation_boundary() and not self._no_sync
-        self._loop.awaits_step = False
+        self.zero.awaits_step = False
         with self._phase("backward", loss, scale_wrt_gas):
             try:
                 scaled = loss if scale == 1 else loss.float() * scale  # lifts fp16 gradients clear of zero
@@ -119,7 +119,7 @@ class Engine(Queries, Checkpointing, nn.Module):
             except BaseException:
                 self._start_window()  # half a backward pass must never reach the optimizer
                 raise
-            self._loop.awaits_step = True
+            self.zero.awaits_step = True
         self._backwards += steps > 1 and self._forced_boundary is None
         return loss.detach() / steps if steps > 1 else loss
 
@@ -136,7 +136,7 @@ class Engine(Queries, Checkpointing, nn.Module):
             )
         step_scheduler = self._schedule.prepare(self.lr_scheduler, self.global_steps, lr_kwargs or {})
 
-        self._loop.awaits_step = self._applied = ended = False
+        self.zero.awaits_step = self._applied = ended = False
         try:
             with self._phase("step"):
                 self._apply_gradients()
@@ -155,7 +155,7 @@ class Engine(Queries, Checkpointing, nn.Module):
                 stacklevel=3,
             )
         self.micro, self._backwards = self.micro + 1, 0
-        self._loop.awaits_step = self._applied = False
+        self.zero.awaits_step = self._applied = False
 
     def _apply_gradients(self) -> None:
         scale, limit = self.zero.loss_scale, self.settings.gradient_clipping
@@ -184,12 +184,12 @@ class Engine(Queries, Checkpointing, nn.Module):
         return math.isfinite(norm)
 
     def _start_window(self) -> None:
-        self.micro, self._backwards, self._loop.awaits_step = 0, 0, False
+        self.micro = self._backwards = 0
         self.zero.end_window()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Between `backward` and `step`, throw the window away. Elsewhere it is harmless: `step` clears."""
-        if self._loop.awaits_step:
+        if self.zero.awaits_step:
             self._start_window()
 
     def load_state_dict(

@@ -32,7 +32,6 @@ class LoopGuard:
 
     def __init__(self, model: ShardedModel, clipping: float, discard_window: Callable[[], None]) -> None:
         self.model, self.clipping, self.discard_window = model, clipping, discard_window
-        self.awaits_step = False  # backward has ended, and `engine.step` has not begun
         _guards.add(self)
         _wrap_torch()
 
@@ -46,11 +45,11 @@ _guards: WeakSet[LoopGuard] = WeakSet()
 
 
 def _awaiting_step() -> list[LoopGuard]:
-    return [guard for guard in _guards if guard.awaits_step and not guard.model.dissolved]
+    return [guard for guard in _guards if guard.model.awaits_step]
 
 
 def _awaiting_shard(param: Tensor) -> Shard | None:
-    if (model := owner_of(param)) is not None and any(guard.model is model for guard in _awaiting_step()):
+    if (model := owner_of(param)) is not None and model.awaits_step:
         return shard if (shard := model.shard_of[id(param)]) in model.with_gradient else None
     return None
 
@@ -91,7 +90,7 @@ def _on_optimizer_step(optimizer: Optimizer, *_: object) -> None:
         if model.updater is None or model.dissolved:
             continue
         if optimizer is model.updater.optimizer:
-            if guard.awaits_step:
+            if model.awaits_step:
                 raise RuntimeError(
                     "Call engine.step(), not optimizer.step(): only the engine has the reduced gradients."
                 )

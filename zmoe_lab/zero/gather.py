@@ -1,7 +1,7 @@
 """Make parameters whole from their pieces, and at stage 3 give the memory back."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,15 @@ from zmoe_lab.zero.shard import Shard, State
 _TRAVELS_ALONE = 1 << 17
 
 
-@contextmanager
-def _as_ordinary_tensors() -> Iterator[None]:
+def _as_ordinary_tensors(method: Callable[..., None]) -> Callable[..., None]:
     """A parameter cannot be given a tensor that was made in inference mode, or inside `torch.vmap`."""
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
-        yield
+
+    @wraps(method)
+    def outside_those_modes(*args: object, **kwargs: object) -> None:
+        with torch._C._InferenceMode(False), torch._C._DisableFuncTorch():
+            method(*args, **kwargs)
+
+    return outside_those_modes
 
 
 def refresh(shards: Iterable[Shard], batch_size: int, accelerator: Accelerator) -> None:
@@ -66,7 +70,7 @@ class Gatherer:
         self.live: dict[Shard, None] = {}  # an ordered set: those that have memory
         self.live_numel = self.live_bytes = 0
 
-    @_as_ordinary_tensors()
+    @_as_ordinary_tensors
     def start(self, shard: Shard, prefetch: bool) -> None:
         """RELEASED -> ARRIVING."""
         whole = shard.whole
@@ -83,7 +87,7 @@ class Gatherer:
         if self._hooks:
             self._hooks.emit(ParameterGathered(shard.name, shard.numel, prefetch))
 
-    @_as_ordinary_tensors()
+    @_as_ordinary_tensors
     def wait(self, shard: Shard) -> None:
         """ARRIVING -> WHOLE."""
         if shard.state is State.ARRIVING:
@@ -91,14 +95,14 @@ class Gatherer:
             placeholder.reveal(shard.param, shard.unpadded(shard.whole))
             shard.state = State.WHOLE
 
-    @_as_ordinary_tensors()
+    @_as_ordinary_tensors
     def set_aside(self, shard: Shard) -> None:
         """WHOLE -> ARRIVING, as if prefetched. The memory stays, but every use must ask for it again."""
         self._hide(shard)
         self._arriving[shard] = collectives.Pending()
         shard.state = State.ARRIVING
 
-    @_as_ordinary_tensors()
+    @_as_ordinary_tensors
     def release(self, shard: Shard, spare_views: bool = False) -> None:
         """-> RELEASED. With `spare_views`, tensors that the user took from it keep the old memory."""
         self.wait(shard)

@@ -50,6 +50,7 @@ class ShardedModel:
         self.loss_scale = 1.0  # what the gradients of this window are still multiplied by
         self._bucket_rule = bucket_rule
         self._frozen: list[Shard] = []
+        self.awaits_step = False  # backward has ended, and the engine's `step` has not begun
         self.dissolved = False
 
         accelerator.prepare(module)
@@ -185,7 +186,7 @@ class ShardedModel:
 
     def end_window(self) -> None:
         self.reducer.clear()
-        self.with_gradient = {}
+        self.with_gradient, self.awaits_step = {}, False
         self.visits.tape.marks.clear()
 
     def whole(self, shards: Sequence[Shard]) -> AbstractContextManager[None]:
@@ -195,7 +196,7 @@ class ShardedModel:
 
     def dissolve(self) -> None:
         """Turn the module back into a plain one, whole on the host. All ranks must call this together."""
-        self.dissolved = True
+        self.dissolved, self.awaits_step = True, False
         for handle in self.handles:
             handle.remove()
         for shard in self.shards.values():
