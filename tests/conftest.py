@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import zmoe_lab as zl
+from tests.gpus import gpu_ranks  # noqa: F401
 
 settings.register_profile(
     "quick",

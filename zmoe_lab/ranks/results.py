@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from zmoe_lab.markup import escape_undecodable
 from zmoe_lab.ranks import cells
 
 if TYPE_CHECKING:
@@ -25,6 +26,12 @@ class Recording:
         self._builder.add(chunk)
         self._trace = None
         self.chunks += 1
+
+    def note_stopped(self, ranks: list[int]) -> None:
+        """A stopped process cannot write down how its recording ended, so the parent does."""
+        if self._builder is not None and ranks:
+            self._builder.suspend(ranks)
+            self._trace = None
 
     def so_far(self) -> "Trace | None":
         if self._trace is None and self._builder is not None:
@@ -86,9 +93,9 @@ class RankError(RuntimeError):
     def __init__(
         self, message: str, rank: int = 0, traceback: str = "", exception: BaseException | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(escape_undecodable(message))
         self.rank = rank
-        self.traceback = traceback
+        self.traceback = escape_undecodable(traceback)
         self.exception = exception
         self._recording = Recording()
 

@@ -1,6 +1,7 @@
 """Make parameters whole from their pieces, and at stage 3 give the memory back."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +15,16 @@ from zmoe_lab.zero.shard import Shard, State
 # Above this many elements, a collective of its own is cheaper than being copied in and out of a batch.
 _TRAVELS_ALONE = 1 << 17
 
-# A parameter cannot be given a tensor that was made in inference mode.
-_as_ordinary_tensors = torch.inference_mode(False)
+
+def _as_ordinary_tensors(method: Callable[..., None]) -> Callable[..., None]:
+    """A parameter cannot be given a tensor that was made in inference mode, or inside `torch.vmap`."""
+
+    @wraps(method)
+    def outside_those_modes(*args: object, **kwargs: object) -> None:
+        with torch._C._InferenceMode(False), torch._C._DisableFuncTorch():
+            method(*args, **kwargs)
+
+    return outside_those_modes
 
 
 def refresh(shards: Iterable[Shard], batch_size: int, accelerator: Accelerator) -> None:
@@ -89,7 +98,7 @@ class Gatherer:
     @_as_ordinary_tensors
     def set_aside(self, shard: Shard) -> None:
         """WHOLE -> ARRIVING, as if prefetched. The memory stays, but every use must ask for it again."""
-        placeholder.hide(shard.param, shard.name, self._on_use)
+        self._hide(shard)
         self._arriving[shard] = collectives.Pending()
         shard.state = State.ARRIVING
 
@@ -97,16 +106,26 @@ class Gatherer:
     def release(self, shard: Shard, spare_views: bool = False) -> None:
         """-> RELEASED. With `spare_views`, tensors that the user took from it keep the old memory."""
         self.wait(shard)
+        self._hide(shard)
         if spare_views:
             shard.whole = torch.empty_like(shard.whole)
-        self.empty(shard)
+        self._free(shard)
         del self.live[shard]
         self._count(shard, -1)
         if self._hooks:
             self._hooks.emit(ParameterReleased(shard.name, shard.numel))
 
     def empty(self, shard: Shard) -> None:
+        """Release a parameter that is whole since it was sharded, and so was never counted as live."""
+        self._hide(shard)
+        self._free(shard)
+
+    def _hide(self, shard: Shard) -> None:
+        if shard.is_detached:  # forward assigned `.data`, which is dropped here; `Edits` will report that
+            torch.autograd.graph.increment_version(shard.param)
         placeholder.hide(shard.param, shard.name, self._on_use)
+
+    def _free(self, shard: Shard) -> None:
         # Autograd has saved views of this storage, so dropping our reference would free nothing.
         # Shrinking it does, and those views are valid again once `start` has refilled it.
         shard.whole.untyped_storage().resize_(0)

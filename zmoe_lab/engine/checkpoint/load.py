@@ -63,8 +63,7 @@ def load(
         training.rehearse(engine, small, wanted)
 
     _install_buffers(engine, buffers)
-    engine.micro = 0
-    engine.zero.end_window()  # waiting gradients belong to the weights that are about to go
+    engine._start_window()  # waiting gradients belong to the weights that are about to go
     _install(engine, staged, wanted)
     training.restore(engine, small, wanted)
     return str(path), client_state
@@ -106,8 +105,8 @@ def _stage(engine: "Engine", reader: Reader, shard: Shard, name: str, wanted: Wa
     _check_shape(name, entry.shape, shard.shape)
 
     def read(slot: str) -> Tensor:
-        elements = reader.elements(name, slot, shard.start, shard.stop)
-        return torch.cat([elements, elements.new_zeros(shard.chunk - len(elements))])
+        padding = shard.chunk - (shard.stop - shard.start)
+        return reader.elements(name, slot, shard.start, shard.stop, padding)
 
     state = None
     if wanted.optimizer and shard.master is not None and entry.group is not None:
@@ -172,4 +171,7 @@ def _install(engine: "Engine", staged: dict[Shard, Staged], wanted: Wanted) -> N
             if new.optimizer is not None and shard.master is not None:
                 optimizer.state[shard.master] = new.optimizer
         # The optimizer knows best where each entry belongs: fused Adam, for one, counts steps on the device.
+        rates = [group["lr"] for group in optimizer.param_groups]
         optimizer.load_state_dict(optimizer.state_dict())
+        for group, lr in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = lr  # it was copied, and a tensor must stay the one that the user holds
