@@ -33,8 +33,14 @@ def test_the_error_and_the_trace_name_the_stopped_rank(size):
     assert f"rank {size - 1} was stopped" in finding.message
 
 
-def test_a_rank_that_was_stopped_while_idle_keeps_its_variables(ranks):
-    pool = ranks(2)
+@pytest.fixture
+def pool():
+    """Not the shared ranks, which are woken before every call."""
+    with zl.Ranks(2, device="cpu") as ranks:
+        yield ranks
+
+
+def test_a_rank_that_was_stopped_while_idle_keeps_its_variables(pool):
     pool["kept"] = 7
     process = psutil.Process(pool.run(os.getpid)[1])
     process.suspend()
