@@ -58,12 +58,18 @@ HABITS = {
     "torch's pruning": edit("prune.l1_unstructured(model.head, 'weight', 0.5)"),
     "change a buffer": Habit("model.shift = model.shift + 1"),
     "hook a gradient": Habit("model.head.bias.register_hook(lambda grad: 2 * grad)"),
+    "hook an accumulated gradient": Habit(
+        "model.head.bias.register_post_accumulate_grad_hook(lambda p: p.grad[:2].zero_() is None or None)"
+    ),
     "hook a module": Habit("model.head.register_forward_hook(lambda module, args, out: out / 2)"),
     # Its weights
     "reset a layer": edit("model.head.reset_parameters()"),
     "edit under no_grad": edit("with torch.no_grad(): model.head.weight[0] = 0.5"),
     "clamp through data": edit("for p in model.parameters(): p.data.clamp_(-0.2, 0.2)"),
     "assign a row of data": edit("model.head.weight.data[1] = 0"),
+    "edit a slice's data": edit("model.head.weight[:3].data.zero_()"),
+    "edit a state dict's data": edit("model.state_dict()['head.weight'].data.mul_(0.5)"),
+    "transpose data": edit("model.head.weight.data = model.head.weight.data.t()"),
     "draw through data": edit("model.first.weight.data.normal_(0, 0.3)"),
     "edit in inference mode": edit("with torch.inference_mode(): model.head.weight.data.mul_(0.5)"),
     "edit through state_dict": edit("model.state_dict()['head.weight'].mul_(0.5)"),
@@ -80,6 +86,7 @@ HABITS = {
         "model.head.double(); model.head.register_forward_pre_hook(lambda m, a: a[0].double())",
         "Convert it back",
     ),
+    "convert after backward": Habit("model.head.double()", "Convert it back", SHARDED, after_backward=True),
     "move to its own device": Habit("model.to(device)"),
     "copy": edit("copy.deepcopy(model.head).weight.data.zero_()"),
     "save": edit("torch.save(model.state_dict(), io.BytesIO())"),
@@ -105,6 +112,11 @@ HABITS = {
     ),
     "clip a group": Habit(
         "nn.utils.clip_grad_norm_(optimizer.param_groups[1]['params'], 0.01)",
+        "gradient_clipping",
+        after_backward=True,
+    ),
+    "clip by a given norm": Habit(
+        "nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, torch.tensor(1.0))",
         "gradient_clipping",
         after_backward=True,
     ),

@@ -40,6 +40,22 @@ def test_buffers_keep_their_type_unless_the_config_names_one(ranks, stage, buffe
     }
 
 
+def torchs_own_layers():
+    norms = nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm
+    model = habits.Model(["batch norm"])
+    model.first = nn.Sequential(nn.PReLU(), *(norm(nn.Linear(6, 6)) for norm in norms))
+    engine = zl.initialize(model=model, config=harness.config(precision="bf16"))[0]
+    model.bfloat16()
+    model.shift = model.shift.float()
+    engine.backward(engine(habits.batch(0, 0, 0).bfloat16()))
+    engine.step()
+    return engine.was_step_applied(), model.body[0].running_mean.dtype
+
+
+def test_spectral_norm_and_a_needless_cast_work_in_bf16(ranks):
+    assert ranks(2, "cpu").run(torchs_own_layers)[0] == (True, torch.float32)
+
+
 class Projection(nn.Linear):
     def forward(self, x):
         return super().forward(x) @ self.basis

@@ -38,10 +38,10 @@ def run(ranks):
 
 
 ON_ONE_RANK = {
-    "lr of .* group 0: 0.01 on rank 0, and 0.5": "optimizer.param_groups[0]['lr'] = (0.01, 0.5)[rank]",
-    "requires_grad of head.bias: unchanged on rank 0": "model.head.bias.requires_grad_(rank == 0)",
-    "edited weights of head.bias": "model.head.bias.data.fill_(rank)",
-    r"edited weights of second\.experts\.0\.0\.bias": "model.second.experts[0][0].bias.data.fill_(rank)",
+    r"lr of .* group 0:\n.*0\.01\n.*rank 1: 0\.5": "optimizer.param_groups[0]['lr'] = (0.01, 0.5)[rank]",
+    r"requires_grad of head\.bias:\n  rank 0: unchanged": "model.head.bias.requires_grad_(rank == 0)",
+    "the weights of head.bias": "model.head.bias.data.fill_(rank)",
+    r"the weights of second\.experts\.0\.0\.bias": "model.second.experts[0][0].bias.data.fill_(rank)",
 }
 
 
@@ -303,3 +303,85 @@ def transformed(stage):
 
 def test_vmap_and_jvp_work_at_stage_3(run):
     torch.testing.assert_close(run(transformed, 3)[0], run(transformed, 0)[0])
+
+
+def set_on_the_engine():
+    engine = start()
+    engine.shift, engine.note = engine.shift + 1, "the engine's own"
+    assert engine.module.shift[0] == 0
+    assert not hasattr(engine.module, "note")
+    with pytest.raises(AttributeError, match=r"engine\.module\.config"):
+        engine.config.use_cache = False
+    for name in ("extra", "head"):
+        engine = start()
+        setattr(engine, name, nn.Linear(habits.WIDTH, habits.WIDTH))
+        with pytest.raises(RuntimeError, match=rf"^{name}\.weight was added or replaced"):
+            train(engine)
+
+
+def test_an_attribute_that_is_set_on_the_engine_reaches_the_model(run):
+    run(set_on_the_engine)
+
+
+def grow_an_embedding(stage):
+    model = nn.Embedding(5, 4)
+    engine = zl.initialize(model=model, config=harness.config(stage))[0]
+    with zl.GatheredParameters(model.weight, enabled=stage == 3):
+        model.weight.data = grown = torch.cat([model.weight.data, torch.ones(2, 4)])
+    with pytest.raises(ValueError, match=r"shape \(7, 4\).*initialize again"):
+        engine.backward(engine(torch.arange(7)).sum())
+    engine = zl.initialize(model=model, config=harness.config(stage))[0]
+    assert torch.equal(engine.full_state_dict()["weight"], grown)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_resize_is_refused_but_kept_for_the_next_engine(run, stage):
+    run(grow_an_embedding, stage)
+
+
+def edit_and_share():
+    engine = start(precision="bf16")
+    bias, weight = engine.head.bias, engine.head.weight
+    if dist.get_rank() == 0:
+        bias.data.fill_(3)
+        weight.data.neg_().neg_()  # as when an average is swapped in for evaluation, and out again
+    dist.broadcast(bias.data, 0)
+    dist.all_reduce(bias.data)
+    train(engine)
+    assert (zl.safe_get_full_fp32_param(bias) - 6).abs().max() < 3 * harness.LR
+
+
+def test_edits_that_leave_the_ranks_equal_are_kept(run):
+    run(edit_and_share)
+
+
+def change_the_rate_after_backward():
+    engine = start(0)
+    engine.backward(loss_of(engine))
+    engine.optimizer.param_groups[0]["lr"] = 1 + dist.get_rank()
+    engine.step()
+    engine.optimizer.param_groups[0]["lr"] = 1
+    with pytest.raises(zl.RankMismatchError, match="lr of the optimizer's group 0 in the last update"):
+        train(engine)
+
+
+def test_a_difference_that_lasted_for_one_update_is_reported(run):
+    run(change_the_rate_after_backward)
+
+
+def updates_with_a_drop(accumulation, dropped):
+    engine, updates = start(accumulation=accumulation), []
+    for number in range(4):
+        engine.backward(loss_of(engine))
+        if number == dropped:
+            engine.module.zero_grad()
+        engine.step()
+        updates += [number] * engine.was_step_applied()
+    return updates
+
+
+@pytest.mark.parametrize(
+    ("accumulation", "dropped", "updates"), [(1, 1, [0, 2, 3]), (2, 0, [1, 3]), (2, 1, [3])]
+)
+def test_a_step_after_zero_grad_keeps_the_windows_in_place(run, accumulation, dropped, updates):
+    assert run(updates_with_a_drop, accumulation, dropped)[0] == updates

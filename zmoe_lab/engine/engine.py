@@ -58,6 +58,7 @@ class Engine(Queries, Checkpointing, nn.Module):
         self._forced_boundary: bool | None = None
         self._applied = self._no_sync = False
         self._backwards = 0  # that asked for the average, since the last call of `step`
+        self._dropped_at: int | None = None  # the micro-batch after whose backward `zero_grad` came
         self._norm: float | None = None
 
         accumulates = settings.accumulation_steps > 1
@@ -71,13 +72,14 @@ class Engine(Queries, Checkpointing, nn.Module):
         self.zero.handles += watch_loads(module)
         self.shards = self.zero.shards
         self._meter = MemoryMeter(self.zero)
-        self._loop = LoopGuard(self.zero, settings.gradient_clipping, self._start_window)
+        self._loop = LoopGuard(self.zero, settings.gradient_clipping, self.zero_grad)
         self._schedule = SchedulerStepper()
         if optimizer is not None:
             self.zero.train_with(optimizer)
         for name, layer in module.named_modules():
             if isinstance(layer, MoE):
                 layer.attach(name or "MoE", self.hooks, parts.gate)
+        self._is_built = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         dtype = self.settings.dtype
@@ -103,7 +105,7 @@ class Engine(Queries, Checkpointing, nn.Module):
             raise ValueError(
                 "engine.backward needs a one-element loss tensor, computed with gradients enabled."
             )
-        self.zero.refuse_changes(self.module)
+        self.zero.refuse_changes(self)
         steps = self.settings.accumulation_steps if scale_wrt_gas else 1
 
         def divisor_of(shard: Shard) -> float:
@@ -111,7 +113,7 @@ class Engine(Queries, Checkpointing, nn.Module):
 
         scale = self.zero.loss_scale = self.scaler.scale
         last = self.is_gradient_accumulation_boundary() and not self._no_sync
-        self.zero.awaits_step = False
+        self.zero.awaits_step, self._dropped_at = False, None
         with self._phase("backward", loss, scale_wrt_gas):
             try:
                 scaled = loss if scale == 1 else loss.float() * scale  # lifts fp16 gradients clear of zero
@@ -126,6 +128,10 @@ class Engine(Queries, Checkpointing, nn.Module):
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Call after every `backward`. The weights change only at the end of an accumulation window."""
         self._require_optimizer()
+        if self._dropped_at is not None:  # as in PyTorch, the loop keeps its place and nothing is applied
+            self.micro, self._dropped_at, self._applied = self._dropped_at, None, False
+            self.micro = 0 if self.is_gradient_accumulation_boundary() else self.micro + 1
+            return
         if not self.is_gradient_accumulation_boundary():
             self._count_micro_batch()
             return
@@ -134,6 +140,7 @@ class Engine(Queries, Checkpointing, nn.Module):
                 "engine.step() has no reduced gradient to apply: call engine.backward(loss) before each "
                 "step, and make a window's last call outside no_sync()."
             )
+        self.zero.refuse_new_data()
         step_scheduler = self._schedule.prepare(self.lr_scheduler, self.global_steps, lr_kwargs or {})
 
         self.zero.awaits_step = self._applied = ended = False
@@ -184,13 +191,15 @@ class Engine(Queries, Checkpointing, nn.Module):
         return math.isfinite(norm)
 
     def _start_window(self) -> None:
-        self.micro = self._backwards = 0
+        self.micro, self._backwards, self._dropped_at = 0, 0, None
         self.zero.end_window()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Between `backward` and `step`, throw the window away. Elsewhere it is harmless: `step` clears."""
         if self.zero.awaits_step:
+            micro = self.micro
             self._start_window()
+            self._dropped_at = micro
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -262,6 +271,14 @@ class Engine(Queries, Checkpointing, nn.Module):
                 f"Change that one's param_groups, or {changes.START_AGAIN}."
             )
         changes.refuse_foreign_tensors(self.optimizer, list(self.zero.updater.masters.values()))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What is read from the model is set on it too. Scripts often call the engine `model`."""
+        is_own = name == "module" or name in vars(self) or hasattr(type(self), name)
+        if "_is_built" in vars(self) and not is_own and hasattr(self.module, name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         try:

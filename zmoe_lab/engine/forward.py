@@ -40,7 +40,7 @@ def explaining_errors(module: nn.Module, model: ShardedModel, dtype: torch.dtype
             model.refuse_changes(module)
         except RuntimeError as cause:
             error.add_note(str(cause))
-        if "type" in str(error) and (wider := precision.wider_buffers(module, dtype)):
+        if "type" in str(error).lower() and (wider := precision.wider_buffers(module, dtype)):
             error.add_note(
                 f"Buffers such as {wider[0]} keep their type while the parameters are {dtype}. Cast them "
                 'where they are used, or all at once with "data_types": {"buffer_dtype": ...} in the config.'

@@ -18,6 +18,8 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from zmoe_lab.device.observer import observer
+from zmoe_lab.zero import writes
 from zmoe_lab.zero.changes import START_AGAIN
 from zmoe_lab.zero.model import ShardedModel
 from zmoe_lab.zero.owners import owner_of
@@ -25,6 +27,7 @@ from zmoe_lab.zero.shard import Shard
 
 _DATA: Any = Tensor.data
 _GRAD: Any = Tensor.grad
+_CLIP = clip_grad._clip_grads_with_norm_
 
 
 class LoopGuard:
@@ -60,9 +63,17 @@ def _parameters_of(holder: nn.Module | Optimizer) -> Iterable[Tensor]:
     return (param for group in holder.param_groups for param in group["params"])
 
 
-def _get_data(param: nn.Parameter) -> Tensor:
-    data, model = _DATA.__get__(param), owner_of(param)
-    return data if model is None else model.edits.counting_writes(model.shard_of[id(param)], data)
+class _Data:
+    """`Tensor.data`, for all tensors, so that a view such as `weight[0].data` counts its writes too."""
+
+    def __get__(self, tensor: Tensor | None, cls: type | None = None) -> Any:
+        if tensor is None:  # torch and its subclasses recognise the attribute by the original
+            return _DATA
+        data = _DATA.__get__(tensor)
+        return writes.counted(data) if type(data) is Tensor else data
+
+    def __set__(self, tensor: Tensor, value: Tensor) -> None:
+        _DATA.__set__(tensor, value)
 
 
 def _get_grad(param: nn.Parameter) -> Tensor | None:
@@ -115,15 +126,21 @@ def _before_zero_grad(holder: nn.Module | Optimizer, *_: object, **__: object) -
             )
 
 
-def _before_clipping(parameters: Tensor | Iterable[Tensor], max_norm: float, *_: object) -> None:
+def _clip_grads_with_norm_(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> None:
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     for guard in _awaiting_step():
-        clips_anyway = 0 < guard.clipping <= max_norm or max_norm == torch.inf
-        if not clips_anyway and guard.trained([parameters] if isinstance(parameters, Tensor) else parameters):
+        if not guard.trained(parameters):
+            continue
+        advice = "Remove the call: engine.get_global_grad_norm() gives the norm"
+        if not (0 < guard.clipping <= max_norm or max_norm == torch.inf):
             raise RuntimeError(
-                "clip_grad_norm_ finds no gradients under ZeRO, and would clip nothing. Remove the call, and "
-                f'put "gradient_clipping": {max_norm} into the config. engine.get_global_grad_norm() gives '
-                "the norm."
+                f"clip_grad_norm_ finds no gradients under ZeRO, and would clip nothing. {advice}, and "
+                f'"gradient_clipping": {max_norm} in the config clips.'
             )
+        warnings.warn(
+            f"clip_grad_norm_ finds no gradients under ZeRO, and returns 0. {advice}.", stacklevel=4
+        )
+    _CLIP(parameters, max_norm, *args, **kwargs)
 
 
 def _before_grouping(tensor_lists: list[list[Tensor]], *_: object, **__: object) -> None:
@@ -147,8 +164,10 @@ def _call_first(check: Callable[..., None], owner: object, name: str) -> None:
 
 @cache
 def _wrap_torch() -> None:
+    tensor: Any = Tensor
     parameter: Any = nn.Parameter
-    parameter.data = property(_get_data, _DATA.__set__)
+    tensor.data = _Data()
+    observer.on_collective_write = writes.count_collective
     parameter.grad = property(_get_grad, _set_grad, partial(_set_grad, value=None))
     register_optimizer_step_pre_hook(_on_optimizer_step)
     register_optimizer_step_post_hook(_on_optimizer_step)  # a closure runs backward inside the step
@@ -156,4 +175,5 @@ def _wrap_torch() -> None:
     _call_first(_before_zero_grad, Optimizer, "zero_grad")
     # A script may have imported the two clipping functions already, so we wrap the helpers that they call.
     _call_first(_before_grouping, clip_grad, "_group_tensors_by_device_and_dtype")
-    _call_first(_before_clipping, clip_grad, "_clip_grads_with_norm_")
+    clipping: Any = clip_grad
+    clipping._clip_grads_with_norm_ = nn.utils.clip_grads_with_norm_ = _clip_grads_with_norm_

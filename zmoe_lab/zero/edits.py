@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zmoe_lab.events import WeightsEdited
-from zmoe_lab.zero.placeholder import Placeholder
+from zmoe_lab.zero.changes import refuse_new_shape
 from zmoe_lab.zero.shard import Shard, State
 
 if TYPE_CHECKING:
@@ -21,27 +21,8 @@ if TYPE_CHECKING:
 class Edits:
     def __init__(self, model: "ShardedModel") -> None:
         self._model = model
-        self._data_counters: dict[Shard, Tensor] = {}  # empty tensors, kept for their version counters
-        self._versions = {shard: self._version(shard) for shard in model.shards.values()}
+        self._versions = {shard: shard.version for shard in model.shards.values()}
         self._unchecked: set[Shard] = set()  # edited in place here, and perhaps not on the other ranks
-
-    def _version(self, shard: Shard) -> int:
-        """Autograd counts in-place edits anyway, so finding them reads no tensor."""
-        counter = self._data_counters.get(shard)
-        return shard.param._version + (0 if counter is None else counter._version)
-
-    def counting_writes(self, shard: Shard, data: Tensor) -> Tensor:
-        """`data`, which is `param.data`, with a version counter that we can read and autograd does not."""
-        if isinstance(data, Placeholder) or torch._C._are_functorch_transforms_active():
-            return data
-        with torch.inference_mode(False):
-            if shard not in self._data_counters:
-                self._data_counters[shard] = shard.whole.new_empty(0)
-            alias = self._data_counters[shard].detach()  # shares the counter, also once it has other data
-            if not torch._has_compatible_shallow_copy_type(alias, data) or data.is_inference():
-                return data  # the parameter was given other data, which `detached` notices
-            alias.data = data
-        return alias
 
     def detached(self) -> list[Shard]:
         return [shard for shard in self._versions if shard.is_detached]
@@ -88,22 +69,17 @@ class Edits:
 
     def accept(self, shards: Sequence[Shard]) -> None:
         """Whatever was done to these parameters in place has been dealt with."""
-        self._versions.update((shard, self._version(shard)) for shard in shards)
+        self._versions.update((shard, shard.version) for shard in shards)
 
     def reattach(self, shard: Shard) -> None:
         """After `param.data = other`, the parameter is no longer the memory that the engine updates."""
         if not shard.is_detached:
             return
+        refuse_new_shape(shard)
         other = shard.param.detach()
-        if other.shape != shard.shape:
-            shard.param.data = shard.unpadded(shard.whole)
-            raise ValueError(
-                f"{shard.name} was given the shape {tuple(other.shape)}, but it was sharded as "
-                f"{tuple(shard.shape)}. Change shapes before initialize."
-            )
         # The user may have kept the old `.data`, to put it back later. So that memory is left as it is.
         with torch.inference_mode(False):
-            shard.whole = shard.whole.clone()
+            shard.move_to(shard.whole.clone())
             if not shard.transient:
                 shard.piece.data = shard.whole[shard.index]
             shard.param.data = shard.unpadded(shard.whole)
@@ -116,7 +92,7 @@ class Edits:
             edited = [
                 shard
                 for shard in (self._versions if shards is None else shards)
-                if self._version(shard) != self._versions[shard] or shard.is_detached
+                if shard.version != self._versions[shard] or shard.is_detached
             ]
         if not edited:
             return

@@ -108,7 +108,7 @@ class Gatherer:
         self.wait(shard)
         self._hide(shard)
         if spare_views:
-            shard.whole = torch.empty_like(shard.whole)
+            shard.move_to(torch.empty_like(shard.whole))
         self._free(shard)
         del self.live[shard]
         self._count(shard, -1)

@@ -75,7 +75,12 @@ def _editable(model: ShardedModel, shards: Sequence[Shard], modifier_rank: int |
         edits.wait_for_copies()
         edited, disputed = [], []
         for shard in shards:
-            edits.reattach(shard)
+            if shard.param.shape == shard.shape:
+                edits.reattach(shard)
+            elif (
+                shard.transient
+            ):  # releasing it would lose the new weights, which another `initialize` can take
+                model.visits.residency.hold([shard])
             changed, alike = _compare(shard, before[shard], model)
             if alike and not changed:
                 continue

@@ -5,12 +5,13 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from zmoe_lab.comm import collectives, control
 from zmoe_lab.comm.layout import Layout, module_layouts
 from zmoe_lab.device import Accelerator
 from zmoe_lab.events import Hooks
-from zmoe_lab.zero import changes, construction, gather, precision
+from zmoe_lab.zero import agreement, changes, construction, gather, precision
 from zmoe_lab.zero.buckets import BucketRule, plan_buckets
 from zmoe_lab.zero.edits import Edits
 from zmoe_lab.zero.owners import owner_of, owners
@@ -50,12 +51,14 @@ class ShardedModel:
         self.loss_scale = 1.0  # what the gradients of this window are still multiplied by
         self._bucket_rule = bucket_rule
         self._frozen: list[Shard] = []
+        self._gradient_hooks: list[RemovableHandle] = []
+        self._last_update: agreement.Facts = {}  # its settings, which may have changed after backward
         self.awaits_step = False  # backward has ended, and the engine's `step` has not begun
         self.dissolved = False
 
         accelerator.prepare(module)
         layouts = module_layouts(module)
-        self._place_buffers(layouts, buffer_dtype)
+        self._place_buffers(layouts, buffer_dtype, dtype)
         # One parameter at a time, so that at stage 3 the model is never whole on the device.
         for prefix, owner in module.named_modules():
             for name, param in owner.named_parameters(prefix, recurse=False):
@@ -63,7 +66,7 @@ class ShardedModel:
                     self._add(name, param, layouts[owner], precision.parameter_dtype(owner, dtype))
         self.handles = self.visits.watch(module) if settings.stage == 3 else []
         if precision.wider_buffers(module, dtype):
-            self.handles += precision.narrow_inputs(module)
+            self.handles += precision.reconcile_types(module)
         self.edits = Edits(self)
 
     def _add(self, name: str, param: nn.Parameter, layout: Layout, dtype: torch.dtype | None) -> None:
@@ -75,9 +78,12 @@ class ShardedModel:
         if shard.transient:
             self.visits.add(shard)
 
-    def _place_buffers(self, layouts: dict[nn.Module, Layout], dtype: torch.dtype | None) -> None:
+    def _place_buffers(
+        self, layouts: dict[nn.Module, Layout], configured: torch.dtype | None, of_weights: torch.dtype | None
+    ) -> None:
         placed: dict[Tensor, Tensor] = {}
         for owner, layout in layouts.items():
+            dtype = of_weights if precision.has_spectral_norm(owner) else configured
             for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
                 if buffer not in placed:
                     placed[buffer] = precision.cast(buffer, dtype).to(self.accelerator.device).contiguous()
@@ -92,12 +98,16 @@ class ShardedModel:
         self._frozen = [shard for shard in self.shards.values() if not shard.param.requires_grad]
         for shard in self.shards.values():
             if shard.param.requires_grad:
-                self.handles.append(shard.param.register_post_accumulate_grad_hook(_on_gradient))
+                self._gradient_hooks.append(shard.param.register_post_accumulate_grad_hook(_on_gradient))
+        self.handles += self._gradient_hooks
 
     def backward(
         self, loss: Tensor, divisor_of: Callable[[Shard], float], last: bool, retain_graph: bool
     ) -> None:
         """Run backward, sending buckets as they fill. `last` marks the end of an accumulation window."""
+        for handle in self._gradient_hooks:  # ours takes the gradient away, so the user's hooks go first
+            if len(hooks := handle.hooks_dict_ref() or {}) > 1:
+                hooks[handle.id] = hooks.pop(handle.id)
         graph = survey(loss, {id(shard.param): position for position, shard in enumerate(self.trained)})
         marks = self.visits.tape.marks_for(graph) if self.settings.stage == 3 else []
         alike = self._compare_graphs(graph, [mark.number for mark in marks])
@@ -122,6 +132,9 @@ class ShardedModel:
         """Raise if `module`, which is what the user runs now, is no longer the model that was sharded."""
         changes.refuse_new_parameters(module, self.shard_of)
         changes.refuse_thawed_parameters(self._frozen)
+        self.refuse_new_data()
+
+    def refuse_new_data(self) -> None:
         changes.refuse_new_data(self.edits.detached(), list(self.shards.values()))
 
     def _compare_graphs(self, graph: Survey, landmarks: list[int]) -> bool:
@@ -131,18 +144,17 @@ class ShardedModel:
         """
         assert self.updater is not None
         edited = self.edits.unchecked()
-        facts = changes.facts_of(self.updater.optimizer, self.trained, edited)
-        dense = sum(shard.layout.ep_size == 1 for shard in edited)
-        edits = f" after editing {dense} of the parameters in place" if dense else ""
+        facts = agreement.hyperparameters(self.updater.optimizer) | agreement.frozen(self.trained)
+        facts, self._last_update = facts | self._last_update | agreement.checksums(edited), {}
         latest = f", first {graph.all_to_alls[0].way_back[-1]}" if graph.all_to_alls else ""
         answers = control.meet_with_two(
-            f"starts backward through {len(graph.all_to_alls)} all-to-alls{latest}{edits}",
+            f"starts backward through {len(graph.all_to_alls)} all-to-alls{latest}",
             (control.fingerprint(graph.outline(landmarks)), control.fingerprint(facts)),
-            key=("backward", [node.all_to_all for node in graph.all_to_alls], edits),
+            key=("backward", [node.all_to_all for node in graph.all_to_alls]),
         )
         outlines, fact_sheets = map(set, zip(*answers, strict=True))
         if len(fact_sheets) > 1:
-            changes.assert_ranks_agree(facts)
+            agreement.assert_ranks_agree(facts, edited, self.shards.values())
         self.edits.checked(edited)
         return len(outlines) == 1
 
@@ -165,6 +177,7 @@ class ShardedModel:
         """Step the optimizer on this rank's chunks, then bring every working copy up to date."""
         assert self.updater is not None
         self.edits.absorb()
+        self._last_update = agreement.hyperparameters(self.updater.optimizer, " in the last update")
         shards = [shard for shard in self.trained if shard in self.with_gradient]
         self.updater.step(shards, grad_scale)
         self.edits.zero_pruned(shards)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from zmoe_lab.comm import Layout, collectives
 from zmoe_lab.device import Accelerator
+from zmoe_lab.zero import writes
 from zmoe_lab.zero.settings import ZeroSettings
 
 
@@ -42,7 +43,8 @@ class Shard:
         self.start = min(self.index * self.chunk, self.numel)
         self.stop = min(self.start + self.chunk, self.numel)
 
-        self.whole = torch.zeros(self.pieces, self.chunk, dtype=self.dtype, device=accelerator.device)
+        self._unseen_writes = torch.empty(0, device=accelerator.device)  # kept for its version counter
+        self.move_to(torch.zeros(self.pieces, self.chunk, dtype=self.dtype, device=accelerator.device))
         self.unpadded(self.whole).copy_(value)
         collectives.broadcast(self.whole, self.group)
         self.state = State.WHOLE
@@ -77,7 +79,23 @@ class Shard:
     @property
     def is_detached(self) -> bool:
         """Whether `param.data = other` has given the parameter memory that the engine does not update."""
-        return self.state is State.WHOLE and self.numel > 0 and self.param.data_ptr() != self.whole.data_ptr()
+        if self.state is not State.WHOLE or not self.numel:
+            return False
+        param = self.param
+        return (
+            param.data_ptr() != self.whole.data_ptr()
+            or param.shape != self.shape
+            or not param.is_contiguous()
+        )
+
+    @property
+    def version(self) -> int:
+        """Grows with each in-place edit. Autograd counts those anyway, so this reads no tensor."""
+        return self.param._version + self._unseen_writes._version
+
+    def move_to(self, whole: Tensor) -> None:
+        self.whole = whole
+        writes.count_in(whole, self._unseen_writes)
 
     def unpadded(self, matrix: Tensor) -> Tensor:
         """A [pieces, chunk] matrix seen in the parameter's shape."""

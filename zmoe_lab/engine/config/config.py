@@ -33,6 +33,13 @@ class Config:
         self._given = self._read_auto(verdicts)
         self.resolved = dict(self._given)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "resolved" in vars(self) and name not in vars(self):
+            raise AttributeError(
+                f"This is the engine's config, which has no {name!r}. The model's is engine.module.config."
+            )
+        super().__setattr__(name, value)
+
     def _read_auto(self, verdicts: Verdicts) -> dict[str, Resolution]:
         given = {}
         for written, value in self._auto.items():
