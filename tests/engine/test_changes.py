@@ -323,6 +323,17 @@ def test_an_attribute_that_is_set_on_the_engine_reaches_the_model(run):
     run(set_on_the_engine)
 
 
+def swap_a_parameter():
+    engine = start()
+    torch.utils.swap_tensors(engine.head.bias, nn.Parameter(torch.ones(habits.WIDTH)))
+    with pytest.raises(RuntimeError, match=r"head\.bias has a gradient that the engine did not get"):
+        train(engine)
+
+
+def test_a_parameter_that_lost_the_engines_hook_is_refused(run):
+    run(swap_a_parameter)
+
+
 def grow_an_embedding(stage):
     model = nn.Embedding(5, 4)
     engine = zl.initialize(model=model, config=harness.config(stage))[0]

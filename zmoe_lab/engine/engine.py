@@ -141,6 +141,7 @@ class Engine(Queries, Checkpointing, nn.Module):
                 "step, and make a window's last call outside no_sync()."
             )
         self.zero.refuse_new_data()
+        changes.refuse_stray_gradients(self.zero.trained)
         step_scheduler = self._schedule.prepare(self.lr_scheduler, self.global_steps, lr_kwargs or {})
 
         self.zero.awaits_step = self._applied = ended = False

@@ -60,6 +60,17 @@ def refuse_new_data(moved: Sequence[Shard], shards: Sequence[Shard]) -> None:
             )
 
 
+def refuse_stray_gradients(trained: Sequence[Shard]) -> None:
+    """After backward, the engine's hook has emptied every `.grad`, unless the hook was lost."""
+    for shard in trained:
+        if not shard.transient and Tensor.grad.__get__(shard.param) is not None:  # type: ignore[union-attr]
+            raise RuntimeError(
+                f"{shard.name} has a gradient that the engine did not get: it was assigned to `.grad`, or "
+                "torch.utils.swap_tensors replaced the parameter. Use zl.safe_set_full_grad for the one, "
+                f"and for the other {START_AGAIN}."
+            )
+
+
 def refuse_foreign_tensors(optimizer: torch.optim.Optimizer, masters: Sequence[Tensor]) -> None:
     known = set(map(id, masters))
     for number, group in enumerate(optimizer.param_groups):
