@@ -103,15 +103,21 @@ course.source("gather")
 # %%
 # %%ranks
 if rank == 0:
-    print("weight.grad is", weight.grad)
+    import warnings
+
+    with warnings.catch_warnings(record=True) as said:
+        print("weight.grad is", weight.grad)
+    for warning in said:
+        print(warning.message)
     try:
         weight.norm()
     except RuntimeError as error:
         print(error)
 
 # %% [markdown]
-# This engine refuses. A plain empty tensor, which is what DeepSpeed leaves there, would answer 0 without a
-# murmur. The **accessors** are the way through, and they work at every stage:
+# This engine warns about the first, and refuses the second. A plain empty tensor, which is what DeepSpeed
+# leaves there, would answer 0 without a murmur. The **accessors** are the way through, and they work at every
+# stage:
 #
 # | Call | Gives | Who must call it |
 # |---|---|---|
