@@ -34,7 +34,15 @@ def growth(action):
     return resident("VmHWM") - before
 
 
+def count_only_live_memory():
+    """Otherwise the peak also holds freed blocks that malloc kept, and the unused rest of huge pages."""
+    libc, m_mmap_threshold, pr_set_thp_disable = ctypes.CDLL(None), -3, 41
+    libc.mallopt(m_mmap_threshold, 2**16)
+    libc.prctl(pr_set_thp_disable, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
 def measure(folder):
+    count_only_live_memory()
     layers = [torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)]
     engine = runs.start(torch.nn.Sequential(*layers), stage=3)
     runs.step(engine, WIDTH)
@@ -48,9 +56,9 @@ def measure(folder):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads the peak from /proc, after malloc_trim")
-def test_saving_loading_and_exporting_need_one_copy(ranks, tmp_path):
+def test_saving_loading_and_exporting_need_one_copy(tmp_path):
     shard = 3 * MODEL // 2  # the weights and Adam's two moments, over two ranks
-    for rank, grown in enumerate(ranks(2, "cpu").run(measure, tmp_path)):
+    for rank, grown in enumerate(zl.launch(measure, tmp_path, ranks=2, device="cpu")):
         export = MODEL * (rank == 0) + 2 * PARAMETER
         bounds = {
             "save": shard, "load": shard + PARAMETER, "bin": export, "safetensors": export,
