@@ -185,3 +185,5 @@ def plain_step(model, optimizer, batches, clipping, after_backward):
     if clipping:
         nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], clipping)
     optimizer.step()
+    for param in model.parameters():  # random fills go in memory order, which the engine keeps contiguous
+        param.data = param.data.contiguous()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import zmoe_lab as zl
@@ -21,6 +21,8 @@ PLACES += [
     pytest.param(stage, offload, None, marks=pytest.mark.exhaustive)
     for stage, offload in [(0, "optimizer"), (1, "optimizer"), (3, "optimizer+param")]
 ]
+
+IMPOSSIBLE = "plain PyTorch cannot run this either"
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,10 @@ def follow(script):
     ours, theirs = (engine.module, engine.optimizer, engine.device), (plain, optimizer, "cpu")
     for step, names in enumerate(script.changes):
         try:
+            applier(names, False, *theirs)()
+        except (RuntimeError, TypeError, KeyError):  # such as hooking a bias that another habit has frozen
+            return IMPOSSIBLE
+        try:
             with warnings.catch_warnings(action="ignore"):
                 applier(names, False, *ours)()
                 engine_step(engine, script, step, applier(names, True, *ours))
@@ -81,7 +87,6 @@ def follow(script):
             return " ".join([str(error), *getattr(error, "__notes__", [])])
         ranks, micros = range(dist.get_world_size()), range(script.accumulation)
         batches = [habits.batch(rank, step, micro) for rank in ranks for micro in micros]
-        applier(names, False, *theirs)()
         habits.plain_step(plain, optimizer, batches, script.clipping, applier(names, True, *theirs))
         weights = {name: zl.safe_get_full_fp32_param(p).cpu() for name, p in engine.module.named_parameters()}
         torch.testing.assert_close(
@@ -113,6 +118,7 @@ def scripts(draw):
     stage = draw(st.sampled_from(range(4)))
     # A refusal ends a run, so such habits are drawn for the last step only. Each is drawn once.
     working = [name for name, habit in HABITS.items() if not habit.refusal(stage)]
+    working = [name for name in working if name != "torch's pruning"]  # after it, tying fails in PyTorch too
     names = draw(st.lists(st.sampled_from(working), min_size=3, max_size=6, unique=True))
     last = draw(st.lists(st.sampled_from([name for name in HABITS if name not in names]), max_size=1))
     return Script(
@@ -129,12 +135,13 @@ def scripts(draw):
 
 
 def assert_parity_or_refusal(pool, script):
-    if (refusal := pool.run(follow, script)[0]) is not None:
+    if (refusal := pool.run(follow, script)[0]) not in (None, IMPOSSIBLE):
         expected = [HABITS[name].refusal(script.stage) for names in script.changes for name in names]
         assert any(text and re.search(text, refusal) for text in expected), refusal
 
 
 @settings(max_examples=15)
+@example(Script(2, "optimizer", (("swap data", "load a state dict"), ())))
 @given(scripts())
 def test_drawn_models_loops_and_changes_never_differ_silently(ranks, script):
     assert_parity_or_refusal(ranks(2), script)

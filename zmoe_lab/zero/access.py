@@ -99,6 +99,7 @@ class _Sharded:
         return self._read(self._shard.weights, "weights")
 
     def set_weights(self, value: Tensor) -> None:
+        self._model.edits.absorb([self._shard])  # or an earlier `param.data = other` would hide this write
         self._model.edits.write(self._shard, self._chunk_of(value, "weights"))
         self._model.edits.publish([self._shard])
 
