@@ -6,12 +6,14 @@ one makes the host wait.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from torch import Tensor
 
 Kind = Literal["dense", "expert"]
 Phase = Literal["forward", "backward", "step"]
+CONTROL_GROUP = "control"  # the purpose of the process group that carries only the hosts' bookkeeping
 
 
 class Event:
@@ -20,29 +22,21 @@ class Event:
     __slots__ = ()
 
 
-class Hooks:
-    """A list of listeners. It is false while empty, so a sender can skip building an event."""
-
-    def __init__(self) -> None:
-        self._listeners: tuple[Callable[[Event], object], ...] = ()
-
-    def __bool__(self) -> bool:
-        return bool(self._listeners)
+class Hooks(list[Callable[[Event], object]]):
+    """A list of listeners. A sender tests it first, so that no event is built while nobody listens."""
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call `callback` with every event from now on. Returns the function that ends this."""
-
-        def listener(event: Event) -> None:  # a wrapper, so that one callback can subscribe twice
-            callback(event)
+        listener = partial(callback)  # an object of its own, so that one callback can subscribe twice
 
         def unsubscribe() -> None:
-            self._listeners = tuple(other for other in self._listeners if other is not listener)
+            self[:] = [other for other in self if other is not listener]
 
-        self._listeners += (listener,)
+        self.append(listener)
         return unsubscribe
 
     def emit(self, event: Event) -> None:
-        for listener in self._listeners:
+        for listener in tuple(self):  # a copy, because a listener may unsubscribe
             listener(event)
 
 
@@ -207,7 +201,7 @@ class CollectiveStarted(Event):
 
     id: int  # counts this process's collectives
     op: str  # "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", ...
-    group: str  # what the group is for; "control" carries host-side bookkeeping only
+    group: str  # what the group is for, such as "dense buckets" or CONTROL_GROUP
     group_ranks: tuple[int, ...]
     label: str  # from `Accelerator.label`, or ""
     numel: int  # of the whole tensor: a reduce-scatter's input, an all-gather's output

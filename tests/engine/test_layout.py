@@ -21,9 +21,9 @@ class OneOfMany:
     """The layout that rank `index` of `size` would have, with no job behind it."""
 
     def __init__(self, kind, size, index):
-        self.kind, self._group = kind, Group(tuple(range(size)), index, None)
+        self.kind, self._group = kind, Group(tuple(range(size)), size, index, None)
 
-    def holders(self, purpose):
+    def dp_group(self, purpose):
         return self._group
 
 

@@ -160,10 +160,10 @@ def test_the_timeout_of_launch_reaches_every_group_and_can_be_changed():
 
 def test_a_timeout_that_is_set_late_ends_a_wait():
     def run():
-        control.meet("makes the group")
+        control.assert_ranks_agree("makes the group")
         zl.init_distributed(timeout=0.25)
         if dist.get_rank() == 0:
-            control.meet("waits for a rank that has returned")
+            control.assert_ranks_agree("waits for a rank that has returned")
 
     with pytest.raises(zl.RankError, match="Timed out waiting 250ms"):
         zl.launch(run, ranks=2, device="cpu")

@@ -1,4 +1,4 @@
-"""`plan`: memory and traffic per rank at each stage, for a job too large to run here."""
+"""`plan`: memory and traffic per rank at each stage, for a workload too large to run here."""
 
 import operator
 from dataclasses import replace
@@ -13,7 +13,7 @@ from zmoe_lab.engine.config import read_config
 from zmoe_lab.engine.initialize import hidden_size
 from zmoe_lab.engine.settings import Choice, Settings
 from zmoe_lab.moe import MoE
-from zmoe_lab.zero.formulas import Job, token_elements
+from zmoe_lab.zero.formulas import Workload, token_elements
 from zmoe_lab.zero.settings import ZeroSettings
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -57,7 +57,7 @@ def plan(
     layers = [layer for layer in model.modules() if isinstance(layer, MoE)] if is_module else []
 
     settings = None if config is None else read_config(config).resolve(ranks, hidden_size(model))
-    job = _job(ranks, settings, accumulation_steps, offload)
+    workload = _workload(ranks, settings, accumulation_steps, offload)
     dtype = settings.dtype if settings else torch.bfloat16
     dtype = dtype if precision is None else _choose("precision", precision, PRECISIONS)
     threshold = (settings.zero if settings else ZeroSettings()).param_persistence_threshold
@@ -80,19 +80,21 @@ def plan(
         for layer in layers:
             slots = census.slots_of(layer, _whole("tokens", tokens, 2**40))
             routed += token_elements(
-                slots, layer.hidden_size, ep_size or layer.ep_size, job.accumulation_steps
+                slots, layer.hidden_size, ep_size or layer.ep_size, workload.accumulation_steps
             )
     expert_numel = sum(sort.total for sort in tensors if sort.expert)
     chosen_stage = settings.zero.stage if settings else None
-    return Plan(weights, job, expert_numel, routed, chosen_stage, device_gb * 1e9 if device_gb else None)
+    return Plan(weights, workload, expert_numel, routed, chosen_stage, device_gb * 1e9 if device_gb else None)
 
 
-def _job(ranks: int, settings: Settings | None, accumulation_steps: int | None, offload: str | None) -> Job:
-    job = Job(ranks, stage=0)
+def _workload(
+    ranks: int, settings: Settings | None, accumulation_steps: int | None, offload: str | None
+) -> Workload:
+    workload = Workload(ranks, stage=0)
     if settings is not None:
         sent, summed = settings.communication_dtype, settings.accumulation_dtype
-        job = replace(
-            job,
+        workload = replace(
+            workload,
             accumulation_steps=settings.accumulation_steps,
             offload_optimizer=settings.zero.offload_optimizer,
             offload_param=settings.zero.offload_param,
@@ -101,11 +103,11 @@ def _job(ranks: int, settings: Settings | None, accumulation_steps: int | None, 
             accumulation_itemsize=summed.itemsize if summed else None,
         )
     if accumulation_steps is not None:
-        job = replace(job, accumulation_steps=_whole("accumulation_steps", accumulation_steps))
+        workload = replace(workload, accumulation_steps=_whole("accumulation_steps", accumulation_steps))
     if offload is not None:
         optimizer, parameters = _choose("offload", offload, OFFLOADS)
-        job = replace(job, offload_optimizer=optimizer, offload_param=parameters)
-    return job
+        workload = replace(workload, offload_optimizer=optimizer, offload_param=parameters)
+    return workload
 
 
 def _moments(choice: Choice | None) -> int:

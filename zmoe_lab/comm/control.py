@@ -1,41 +1,54 @@
-"""Small facts that the host already knows, traded over gloo so that no rank waits for its device."""
+"""Messages between the ranks' hosts, such as token counts. They go over gloo, so none waits for a device."""
 
 import json
 import zlib
 from array import array
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 
 from zmoe_lab.comm import collectives, groups
+from zmoe_lab.events import CONTROL_GROUP
 
 _PLACE_BYTES = 112
+_groups: WeakKeyDictionary[object, groups.Group] = WeakKeyDictionary()  # by the job's world group
 
 
 class RankMismatchError(RuntimeError):
     """The ranks took different paths through code that they must run together."""
 
 
-def exchange(values: Sequence[int]) -> list[list[int]]:
+def group() -> groups.Group:
+    """All ranks, on gloo. It is looked up once per job, because every backward pass needs it."""
+    if dist.group.WORLD in _groups:
+        return _groups[dist.group.WORLD]
+    everyone = groups.everyone(CONTROL_GROUP, on_host=True)
+    return _groups.setdefault(dist.group.WORLD, everyone) if dist.is_initialized() else everyone
+
+
+def all_gather_ints(values: Sequence[int]) -> list[list[int]]:
     """Every rank's `values`, which must be equally many on all ranks."""
-    group = groups.everyone("control", on_host=True)
+    everyone = group()
     with torch._C._DisableFuncTorch():  # inside `torch.func.jvp` a new tensor would have no memory to send
-        matrix = torch.tensor(values, dtype=torch.int64, device="cpu").repeat(group.size, 1)
-        collectives.all_gather(matrix, group).wait()
+        matrix = torch.tensor(values, dtype=torch.int64, device="cpu").repeat(everyone.size, 1)
+        collectives.all_gather(matrix, everyone).wait()
     return matrix.tolist()
 
 
-def share(value: Any) -> list[Any]:
+def all_gather_json(value: Any) -> list[Any]:
     """Every rank's `value`, of any size, as it comes back from JSON."""
     text = json.dumps(value).encode()
-    words = -(-max(length for (length,) in exchange([len(text)])) // 8)
-    rows = exchange(memoryview(text.ljust(8 * words)).cast("q"))
+    words = -(-max(length for (length,) in all_gather_ints([len(text)])) // 8)
+    rows = all_gather_ints(memoryview(text.ljust(8 * words)).cast("q"))
     return [json.loads(array("q", row).tobytes()) for row in rows]
 
 
 def on_any_rank(flags: Sequence[bool]) -> list[bool]:
-    return [any(column) for column in zip(*exchange(flags), strict=True)]
+    """For each flag, whether at least one rank has set it."""
+    return [any(column) for column in zip(*all_gather_ints(flags), strict=True)]
 
 
 def fingerprint(value: object) -> int:
@@ -43,24 +56,25 @@ def fingerprint(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def meet(place: str, value: int = 0, key: object = None) -> list[int]:
-    """Check that all ranks are at `place`, and return each one's `value`.
+def assert_ranks_agree(place: str, key: object = None) -> None:
+    """Raise on all ranks unless they are all at `place`, which says what the caller is doing.
 
-    Every meeting sends a message of the same size on the same group. Ranks that went different ways
+    Every such check sends a message of the same size on the same group. Ranks that went different ways
     therefore still hear each other and can say so, where their next collective would have hung.
-    `key` is compared instead of `place` where ranks know the same spot by different names.
+    If the ranks have different names for the same place, they compare `key` instead.
     """
-    return [first for first, _ in meet_with_two(place, (value, 0), key)]
+    gather_at(place, key=key)
 
 
-def meet_with_two(place: str, values: tuple[int, int], key: object = None) -> list[list[int]]:
-    """`meet`, with room for two values."""
+def gather_at(place: str, *values: int, key: object = None) -> list[tuple[int, ...]]:
+    """`assert_ranks_agree`, and in the same message all ranks' copies of up to two `values`."""
     text = place.encode(errors="backslashreplace")[:_PLACE_BYTES].ljust(_PLACE_BYTES)
-    mine = [fingerprint(place if key is None else key), *values, *memoryview(text).cast("q")]
-    messages = exchange(mine)
+    first, second, *_ = *values, 0, 0
+    mine = [fingerprint(place if key is None else key), first, second, *memoryview(text).cast("q")]
+    messages = all_gather_ints(mine)
     if any(message[0] != mine[0] for message in messages):
         raise RankMismatchError(_describe(messages))
-    return [message[1:3] for message in messages]
+    return list(zip(*messages, strict=True))[1 : 1 + len(values)]
 
 
 def _describe(messages: list[list[int]]) -> str:

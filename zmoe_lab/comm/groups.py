@@ -18,12 +18,9 @@ from zmoe_lab.comm import world
 @dataclass(frozen=True)
 class Group:
     ranks: tuple[int, ...]
+    size: int
     index: int  # this rank's place in `ranks`
     handle: dist.ProcessGroup | None  # None for a rank on its own, which has nobody to talk to
-
-    @property
-    def size(self) -> int:
-        return len(self.ranks)
 
 
 # Kept for the life of the job: each group costs sockets and threads, and a notebook builds many engines.
@@ -34,7 +31,7 @@ def get(purpose: str, partition: Sequence[range], on_host: bool = False) -> Grou
     """This rank's part of `partition`. The first call for a purpose must happen on every rank."""
     rank = world.rank()
     if len(partition[0]) == 1:
-        return Group((rank,), 0, None)
+        return Group((rank,), 1, 0, None)
     if not dist.is_initialized():
         world.init_distributed()
     backend = "gloo" if on_host else device.current().backend
@@ -45,7 +42,7 @@ def get(purpose: str, partition: Sequence[range], on_host: bool = False) -> Grou
             with world.patient_threads():
                 handle = dist.new_group(list(ranks), world.timeout(), backend, group_desc=purpose)
             if rank in ranks:
-                made[key] = Group(tuple(ranks), ranks.index(rank), handle)
+                made[key] = Group(tuple(ranks), len(ranks), ranks.index(rank), handle)
     return made[key]
 
 

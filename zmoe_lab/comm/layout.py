@@ -1,10 +1,12 @@
 """The grid of ranks. With 4 ranks and ep_size 2:
 
-                     holds experts 0-1   holds experts 2-3
-    expert-parallel       rank 0              rank 1           a row trades tokens
-    expert-parallel       rank 2              rank 3           a column holds the same weights
+                             data-parallel group   data-parallel group
+                               of experts 0-1        of experts 2-3
+    expert-parallel group          rank 0                rank 1
+    expert-parallel group          rank 2                rank 3
 
-A dense parameter is the case ep_size = 1: one column, in which every rank is a holder.
+The ranks of a row exchange tokens. The ranks of a column have the same experts, and sum their gradients.
+A dense parameter is the case ep_size = 1: its data-parallel group is all the ranks.
 """
 
 from dataclasses import dataclass
@@ -20,19 +22,19 @@ class Layout:
     kind: Kind = "dense"
     ep_size: int = 1
 
-    def holders(self, purpose: str, on_host: bool = False) -> groups.Group:
-        """The ranks that hold the same parameters as this one: its column."""
+    def dp_group(self, purpose: str, on_host: bool = False) -> groups.Group:
+        """The data-parallel group: the ranks that have the same parameters as this one."""
         columns = [range(first, world.size(), self.ep_size) for first in range(self.ep_size)]
         return groups.get(f"{self.kind} {purpose}", columns, on_host)
 
-    def partners(self) -> groups.Group:
-        """The ranks that hold one whole set of experts between them: this rank's row."""
+    def ep_group(self) -> groups.Group:
+        """The expert-parallel group: the ranks that have one of each expert between them."""
         rows = [range(first, first + self.ep_size) for first in range(0, world.size(), self.ep_size)]
         return groups.get("expert parallel", rows)
 
 
 class ExpertContainer(nn.Module):
-    """A module whose contents differ along a row of the grid. This is how ZeRO tells experts apart."""
+    """A module whose contents differ within an expert-parallel group. ZeRO finds experts by this class."""
 
     def __init__(self, ep_size: int) -> None:
         super().__init__()

@@ -19,7 +19,7 @@ TOPICS = {
     "bucket_plan": ("zero.buckets:plan_buckets",),
     "bucket_flush": ("zero.reducer:Reducer.flush",),
     "balance_loss": ("moe.gate:balance_loss",),
-    "all_to_all": ("moe.dispatch:AllToAll",),
+    "all_to_all": ("comm.all_to_all:AllToAll",),
     "division": ("zero.buckets:Load.add",),
     "norm_share": ("zero.norm:NormShare",),
     "norm": ("zero.norm:global_norm", "zero.norm:clip_factor"),

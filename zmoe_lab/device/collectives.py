@@ -106,7 +106,8 @@ class Collective:
             issue_us=now_us,
             site=call_site(),
         )
-        observer.collective_hooks.emit(event)
+        for listener in observer.collective_hooks:
+            listener(event)
         if not traced:
             return None
         observer.hooks.emit(event)

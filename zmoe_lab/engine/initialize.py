@@ -140,4 +140,6 @@ def _check_model(model: nn.Module) -> None:
     elements = sum(math.prod(shape) for shape, _ in outline)
     frozen = [position for position, (_, trained) in enumerate(outline) if not trained]
     which = f", with the tensors at {frozen} frozen" if frozen else ""
-    control.meet(f"initializes a model of {len(outline)} tensors and {elements} elements{which}", key=outline)
+    control.assert_ranks_agree(
+        f"initializes a model of {len(outline)} tensors and {elements} elements{which}", key=outline
+    )

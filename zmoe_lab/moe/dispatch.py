@@ -5,17 +5,13 @@ the rank that holds its expert, and a second one brings the results back to the 
 Shape suffixes: T tokens, K choices per token, S slots, E experts, H hidden size.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from zmoe_lab import device
-from zmoe_lab.comm import Group, collectives
-
-_numbers = itertools.count()
+from zmoe_lab.comm import Group
+from zmoe_lab.comm.all_to_all import AllToAll
 
 
 def fill_slots(tokens_TH: Tensor, slots_TK: Tensor, total: int) -> Tensor:
@@ -69,22 +65,3 @@ def _join(runs: Sequence[Tensor]) -> Tensor:
 
 def _trade(rows: Tensor, receive: list[int], send: list[int], partners: Group, label: str) -> Tensor:
     return rows if partners.size == 1 else AllToAll.apply(rows, receive, send, partners, label)
-
-
-class AllToAll(torch.autograd.Function):
-    """Gradients go back the way the tokens came. So an expert's gradient sums over its whole row of ranks."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, receive: list[int], send: list[int], group: Group, label: str
-    ) -> Tensor:
-        ctx.way_back = (send, receive, group, label)
-        ctx.all_to_all = next(_numbers)  # by which ranks check that their graphs hold the same ones
-        out = rows.new_empty(sum(receive), rows.shape[1])
-        with device.current().label(label):
-            collectives.all_to_all(out, rows.contiguous(), receive, send, group).wait()
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return AllToAll.apply(grad, *ctx.way_back), None, None, None, None

@@ -33,9 +33,9 @@ class Experts(ExpertContainer):
                     )
                 inner.layout = self.layout
 
-    def partners(self) -> Group:
+    def ep_group(self) -> Group:
         """The ranks that trade tokens for this layer."""
-        return self._own_layout.partners()
+        return self._own_layout.ep_group()
 
     def __len__(self) -> int:
         return len(self.indices)

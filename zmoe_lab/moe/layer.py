@@ -73,7 +73,7 @@ class MoE(nn.Module):
             logits_TE, capacity, None if used_token is None else used_T
         )
 
-        partners = self.experts.partners()
+        partners = self.experts.ep_group()
         slots_TK, kept_TK, sizes = self._assign_slots(experts_TK, kept_TK & used_TK, capacity, partners)
         slots_SH = dispatch.fill_slots(tokens_TH, slots_TK, sum(sizes[partners.index]))
         experts = [partial(self._call, expert) for expert in self.experts]
@@ -154,8 +154,12 @@ class MoE(nn.Module):
         """Ranks may have different numbers of tokens, so each must learn how much will arrive."""
         if partners.size == 1:
             return [mine]
-        firsts = control.meet(f"calls the MoE layer {self._name}", mine[0])
-        sizes = [[size] * self.num_experts for size in firsts] if self.drop_tokens else control.exchange(mine)
+        (firsts,) = control.gather_at(f"calls the MoE layer {self._name}", mine[0])
+        sizes = (
+            [[size] * self.num_experts for size in firsts]
+            if self.drop_tokens
+            else control.all_gather_ints(mine)
+        )
         return [sizes[rank] for rank in partners.ranks]
 
     def _report(

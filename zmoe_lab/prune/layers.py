@@ -59,7 +59,7 @@ def find_layers(model: ShardedModel, exclude: Sequence[str]) -> list[Layer]:
         if _computes_weight(module) and not _is_excluded(prefix, exclude):
             computed.append(prefix)
 
-    if computed := [name for names in control.share(computed) for name in names]:
+    if computed := [name for names in control.all_gather_json(computed) for name in names]:
         raise ValueError(
             f"The layer {computed[0]!r} computes its weight from other parameters, as under weight_norm, so "
             "a mask would not hold. Add it to exclude, or remove its parametrization before initialize."
@@ -69,7 +69,7 @@ def find_layers(model: ShardedModel, exclude: Sequence[str]) -> list[Layer]:
 
 def _agree_on(exclude: Sequence[str], model: nn.Module) -> list[str]:
     """What any rank excludes. A list made from `named_modules` has only that rank's own experts."""
-    words = sorted({word for of_rank in control.share(exclude) for word in of_rank})
+    words = sorted({word for of_rank in control.all_gather_json(exclude) for word in of_rank})
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     matched = control.on_any_rank([any(_matches(name, word) for name in names) for word in words])
     if unmatched := [word for word, found in zip(words, matched, strict=True) if not found]:

@@ -24,7 +24,7 @@ from zmoe_lab.zero.shard import Shard
 _CHOICES = {"criterion": ("magnitude", "snip", "snip_momentum"), "scope": ("global", "layer")}
 
 # An engine listens to its newest pruner only, so that a notebook cell can run twice.
-_newest: WeakKeyDictionary[events.Hooks, "ref[Pruner]"] = WeakKeyDictionary()
+_newest: WeakKeyDictionary[object, "ref[Pruner]"] = WeakKeyDictionary()
 
 
 class Pruner:
@@ -55,10 +55,12 @@ class Pruner:
         self._check_settings()
         exclude = _names(exclude)
 
-        control.meet(f"makes a Pruner: {sparsity} {criterion} {pattern} {scope} {momentum} {self._schedule}")
+        control.assert_ranks_agree(
+            f"makes a Pruner: {sparsity} {criterion} {pattern} {scope} {momentum} {self._schedule}"
+        )
         self._layers = find_layers(engine.zero, exclude)
         self._fail_together(ValueError, map(self._misfit, self._layers))
-        everyones = control.share({layer.name: layer.shard.shape for layer in self._layers})
+        everyones = control.all_gather_json({layer.name: layer.shard.shape for layer in self._layers})
         shapes = {name: tuple(shape) for of_rank in everyones for name, shape in of_rank.items()}
         if not shapes:
             raise ValueError("There is nothing to prune: no linear or convolution layer is left.")
@@ -69,9 +71,9 @@ class Pruner:
         self._reached = 0  # how many of the schedule's steps have been acted on
         self._last_step = 0
         self._scored_this_step = False
-        if engine.hooks in _newest and (earlier := _newest[engine.hooks]()) is not None:
+        if engine.zero in _newest and (earlier := _newest[engine.zero]()) is not None:
             earlier._unsubscribe()
-        _newest[engine.hooks] = ref(self)
+        _newest[engine.zero] = ref(self)
         self._unsubscribe: Callable[[], None] = engine.hooks.subscribe(self._on_event)
 
     def prune(self, sparsity: float | None = None) -> None:
@@ -80,12 +82,12 @@ class Pruner:
 
     def sparsity(self) -> dict[str, float]:
         """The pruned share of every layer that takes part, other ranks' experts included."""
-        control.meet("asks a Pruner for the sparsity")
+        control.assert_ranks_agree("asks a Pruner for the sparsity")
         return {name: zeros / math.prod(self._shapes[name]) for name, zeros in self._count_zeros().items()}
 
     def report(self) -> PruningReport:
         """What `zl.views.pruning` draws. A rank can return it."""
-        control.meet("asks a Pruner for its report")
+        control.assert_ranks_agree("asks a Pruner for its report")
         scores = report.join_histograms(self._histograms)
         masks = report.mask_corners(self._layers, self._engine.accelerator)
         settings = self._criterion, self._pattern.name, self._scope
@@ -135,7 +137,7 @@ class Pruner:
     @torch.inference_mode(False)  # the masks outlive the call, and later rounds write to them
     def _prune(self, sparsity: float, step: int) -> None:
         model, pattern = self._engine.zero, self._pattern
-        control.meet(f"prunes to a sparsity of {sparsity}")
+        control.assert_ranks_agree(f"prunes to a sparsity of {sparsity}")
         model.edits.absorb()
         model.edits.wait_for_copies()
         self._fail_together(RuntimeError, map(self._unscorable, self._layers))
@@ -191,7 +193,9 @@ class Pruner:
 
     def _count_zeros(self) -> dict[str, int]:
         shards = [layer.shard for layer in self._layers if layer.shard.is_first_copy]
-        counts = control.share({s.name: int(s.pruned.sum()) for s in shards if s.pruned is not None})
+        counts = control.all_gather_json(
+            {s.name: int(s.pruned.sum()) for s in shards if s.pruned is not None}
+        )
         return {name: sum(of_rank.get(name, 0) for of_rank in counts) for name in self._shapes}
 
     def _checked(self, sparsity: float) -> float:
@@ -233,7 +237,7 @@ class Pruner:
     @staticmethod
     def _fail_together(kind: type[Exception], causes: Iterable[str | None]) -> None:
         """A layer may be at fault on one rank alone, and the others must not go on without it."""
-        if cause := next(filter(None, control.share(next(filter(None, causes), None))), None):
+        if cause := next(filter(None, control.all_gather_json(next(filter(None, causes), None))), None):
             raise kind(cause)
 
 

@@ -50,7 +50,7 @@ def histogram(costs: Tensor) -> list[tuple[int, int]]:
 
 def join_histograms(mine: dict[str, list[tuple[int, int]]]) -> dict[str, dict[tuple[float, float], int]]:
     totals: dict[str, Counter[int]] = {}
-    for of_rank in control.share(mine):
+    for of_rank in control.all_gather_json(mine):
         for name, bins in of_rank.items():
             totals.setdefault(name, Counter()).update(dict(bins))
     edges = (np.arange(2 ** (31 - _BIN_SHIFT), dtype=np.int32) << _BIN_SHIFT).view(np.float32)[:-3].tolist()
@@ -68,4 +68,8 @@ def mask_corners(layers: Sequence[Layer], accelerator: Accelerator) -> dict[str,
             corner = whole.view(layer.dims)[:_CORNER, :_CORNER, 0]
             if layer.shard.group.index == 0:
                 mine[layer.name] = (corner.T if layer.inputs_first else corner).tolist()
-    return {name: np.array(rows, bool) for of_rank in control.share(mine) for name, rows in of_rank.items()}
+    return {
+        name: np.array(rows, bool)
+        for of_rank in control.all_gather_json(mine)
+        for name, rows in of_rank.items()
+    }

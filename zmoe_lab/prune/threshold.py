@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from zmoe_lab.comm import collectives, control, groups
+from zmoe_lab.comm import collectives, control
 from zmoe_lab.prune.layers import Layer
 
 _INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
@@ -40,7 +40,7 @@ def lowest(
         for layer, key in _counted_once(keys):
             pool = pool_of[layer.name]
             counts[pool] += _next_byte_counts(key >> shift, int(bounds[pool]))
-        collectives.all_reduce(counts, groups.everyone("control", on_host=True)).wait()
+        collectives.all_reduce(counts, control.group()).wait()
         before = counts.cumsum(dim=1) < left[:, None]
         left -= (counts * before).sum(dim=1)
         bounds = bounds * 256 + before.sum(dim=1)
@@ -70,7 +70,7 @@ def _share_out_ties(
     """Of equal scores the first go, by name and then position, which no layout of the ranks changes."""
     mine = [[layer.name, layer.shard.index, int(flags.sum())] for layer, flags in _counted_once(ties)]
     counts: dict[str, dict[int, int]] = {}
-    for name, piece, count in (entry for entries in control.share(mine) for entry in entries):
+    for name, piece, count in (entry for entries in control.all_gather_json(mine) for entry in entries):
         counts.setdefault(name, {})[piece] = count
     quotas = {}
     for pool, wanted in zip(pools, left, strict=True):

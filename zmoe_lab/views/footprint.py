@@ -111,8 +111,8 @@ def formula(at: Selection) -> dict[tuple[str, str], float]:
             formulas.Weights(alike.numel.sum() * ep_size, ep_size, _itemsize(str(dtype)), bool(trained))
         )
     offload = (False, False) if info.device == "cpu" else (info.offload_optimizer, info.offload_param)
-    job = formulas.Job(info.world_size, info.stage, info.accumulation_steps or 1, *offload)
-    return formulas.state_bytes(model, job)
+    workload = formulas.Workload(info.world_size, info.stage, info.accumulation_steps or 1, *offload)
+    return formulas.state_bytes(model, workload)
 
 
 def _itemsize(dtype: str) -> int:

@@ -183,7 +183,7 @@ class _Sharded:
 
     def _meet(self, action: str) -> None:
         if self._shard.layout.ep_size == 1:  # an expert concerns only its holders
-            control.meet(f"{action} of {self._shard.name}, which all ranks must do together")
+            control.assert_ranks_agree(f"{action} of {self._shard.name}, which all ranks must do together")
 
 
 class _Plain:

@@ -44,9 +44,9 @@ def checksums(edited: Iterable[Shard]) -> Facts:
 
 def assert_ranks_agree(facts: Facts, edited: Sequence[Shard], shards: Iterable[Shard]) -> None:
     """All ranks must call this together. A rank may know facts that others do not, about its experts."""
-    edits_by_rank = control.share([shard.name for shard in edited])
+    edits_by_rank = control.all_gather_json([shard.name for shard in edited])
     names = set().union(*edits_by_rank)  # an edit on one rank is fine if it left the copies equal
-    by_rank = control.share(facts | checksums(shard for shard in shards if shard.name in names))
+    by_rank = control.all_gather_json(facts | checksums(shard for shard in shards if shard.name in names))
     for what, (ranks, _) in (fact for theirs in by_rank for fact in theirs.items()):
         values = {rank: by_rank[rank][what][1] if what in by_rank[rank] else "unchanged" for rank in ranks}
         if odd := [rank for rank in ranks if values[rank] != values[ranks[0]]]:

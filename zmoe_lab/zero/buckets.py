@@ -28,7 +28,7 @@ class Bucket:
 
     def __init__(self, number: int, first: Shard) -> None:
         self.number, self.kind, self.dtype = number, first.kind, first.dtype
-        self.group = first.layout.holders("buckets")
+        self.group = first.layout.dp_group("buckets")
         self.rows, self.own_row = first.pieces, first.index
         self.columns: dict[Shard, slice] = {}
         self.width = self.numel = 0

@@ -60,7 +60,8 @@ class Init:
     def __enter__(self) -> "Init":
         self._hooks, self._thread, self._first = ExitStack(), threading.get_ident(), _site.count
         if self._enabled:
-            _site.count = self._first = max(control.meet("enters Init", _site.count))
+            (counts,) = control.gather_at("enters Init", _site.count)
+            _site.count = self._first = max(counts)
             self._hooks.enter_context(torch_modules.register_module_parameter_registration_hook(self._on_new))
             self._hooks.enter_context(torch_modules.register_module_module_registration_hook(self._on_new))
         return self
@@ -97,7 +98,7 @@ class _Record:
 
     @property
     def group(self) -> Group:
-        return self.layout.holders("construction", on_host=True)
+        return self.layout.dp_group("construction", on_host=True)
 
 
 class _Site:
@@ -190,7 +191,9 @@ def _make_room(keep: int) -> None:
     older = _site.whole[: max(len(_site.whole) - keep, 0)]
     if not older:
         return
-    control.meet("makes room in a model built under Init", key=[_records[param].number for param in older])
+    control.assert_ranks_agree(
+        "makes room in a model built under Init", key=[_records[param].number for param in older]
+    )
     busy = control.on_any_rank([_records[param].holds > 0 or _has_views(param) for param in older])
     _site.whole[: len(older)] = [param for param, stays in zip(older, busy, strict=True) if stays]
     for param, stays in zip(older, busy, strict=True):
@@ -217,7 +220,7 @@ def _cut(param: Tensor, record: _Record) -> None:
 def _gather(param: Tensor, record: _Record) -> None:
     assert record.slice is not None
     group, shape = record.group, tuple(param.shape)
-    control.meet(f"uses parameter {record.number} {shape} of a model built under Init")
+    control.assert_ranks_agree(f"uses parameter {record.number} {shape} of a model built under Init")
     matrix = record.slice.repeat(group.size, 1)
     collectives.all_gather(matrix.view(torch.uint8), group).wait()
     with torch._C.DisableTorchFunctionSubclass():

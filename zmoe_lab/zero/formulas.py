@@ -31,7 +31,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     ranks: int
     stage: int
     accumulation_steps: int = 1
@@ -55,57 +55,65 @@ class Traffic:
 class _Share:
     """One rank's part in some `Weights`."""
 
-    def __init__(self, weights: Weights, job: Job) -> None:
-        self.holders = job.ranks // weights.ep_size
+    def __init__(self, weights: Weights, workload: Workload) -> None:
+        self.holders = workload.ranks // weights.ep_size
         self.whole = weights.numel / weights.ep_size
-        self.chunk = self.whole / self.holders if job.stage else self.whole
-        self.transient = job.stage == 3 and not weights.persistent
-        self.piece_place = "host" if self.transient and job.offload_param else "device"
-        self.master_place = "host" if job.offload_optimizer else "device"
+        self.chunk = self.whole / self.holders if workload.stage else self.whole
+        self.transient = workload.stage == 3 and not weights.persistent
+        self.piece_place = "host" if self.transient and workload.offload_param else "device"
+        self.master_place = "host" if workload.offload_optimizer else "device"
         # From stage 2 on there is no whole gradient to add into, so each micro-batch is reduced.
-        self.reductions = job.accumulation_steps if job.stage >= 2 else 1
-        if job.stage < 2:
-            sent = job.accumulation_itemsize or job.communication_itemsize or weights.itemsize
+        self.reductions = workload.accumulation_steps if workload.stage >= 2 else 1
+        if workload.stage < 2:
+            sent = workload.accumulation_itemsize or workload.communication_itemsize or weights.itemsize
             self.sum_itemsize = self.sent_itemsize = sent
         else:  # a running sum is kept in fp32
-            self.sum_itemsize = job.accumulation_itemsize or (4 if self.reductions > 1 else weights.itemsize)
-            self.sent_itemsize = job.communication_itemsize or weights.itemsize
+            self.sum_itemsize = workload.accumulation_itemsize or (
+                4 if self.reductions > 1 else weights.itemsize
+            )
+            self.sent_itemsize = workload.communication_itemsize or weights.itemsize
 
 
-def state_bytes(model: Iterable[Weights], job: Job) -> dict[tuple[str, str], float]:
+def state_bytes(model: Iterable[Weights], workload: Workload) -> dict[tuple[str, str], float]:
     """Bytes of model state on one rank, by place and kind, such as `["host", "optimizer"]`."""
     total = {(place, kind): 0.0 for place in PLACES for kind in KINDS}
     for weights in model:
-        share = _Share(weights, job)
+        share = _Share(weights, workload)
         held = share.chunk if share.transient else share.whole
         total[share.piece_place, "parameters"] += held * weights.itemsize
         if not weights.trained:
             continue
-        if job.stage < 2:
+        if workload.stage < 2:
             total["device", "gradients"] += share.whole * share.sum_itemsize
-        if job.stage >= 2 or job.offload_optimizer:
+        if workload.stage >= 2 or workload.offload_optimizer:
             total[share.master_place, "gradients"] += share.chunk * share.sum_itemsize
         is_own_master = weights.itemsize == 4 and share.piece_place == share.master_place
-        total[share.master_place, "optimizer"] += share.chunk * 4 * (job.moments + (not is_own_master))
+        total[share.master_place, "optimizer"] += share.chunk * 4 * (workload.moments + (not is_own_master))
     return total
 
 
-def traffic(model: Iterable[Weights], job: Job) -> Traffic:
+def traffic(model: Iterable[Weights], workload: Workload) -> Traffic:
     """What weights and gradients cost. For the tokens of MoE layers, see `token_elements`."""
     elements = nbytes = 0.0
     copied = dict.fromkeys(PLACES, 0.0)  # by destination
     for weights in model:
-        share = _Share(weights, job)
+        share = _Share(weights, workload)
         # A reduce-scatter or an all-gather goes round the ring once. An all-reduce is one of each.
         lap = share.whole * (share.holders - 1) / share.holders
-        gathers = 2 * job.accumulation_steps if share.transient else int(weights.trained and job.stage > 0)
-        reductions = weights.trained * (share.reductions if job.stage else 2)
+        gathers = (
+            2 * workload.accumulation_steps
+            if share.transient
+            else int(weights.trained and workload.stage > 0)
+        )
+        reductions = weights.trained * (share.reductions if workload.stage else 2)
         elements += lap * (gathers + reductions)
         nbytes += lap * (gathers * weights.itemsize + reductions * share.sent_itemsize)
 
         if share.piece_place == "host":
             copied["device"] += gathers * share.chunk * weights.itemsize
-        if weights.trained and job.offload_optimizer:  # the sum so far visits the device for each addition
+        if (
+            weights.trained and workload.offload_optimizer
+        ):  # the sum so far visits the device for each addition
             copied["host"] += share.reductions * share.chunk * share.sum_itemsize
             copied["device"] += (share.reductions - 1) * share.chunk * share.sum_itemsize
         if weights.trained and share.piece_place != share.master_place:

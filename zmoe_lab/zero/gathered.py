@@ -60,7 +60,7 @@ def _editable(model: ShardedModel, shards: Sequence[Shard], modifier_rank: int |
     edits = model.edits
     edits.absorb(shards)
     if dense := [shard.name for shard in shards if shard.layout.ep_size == 1]:
-        control.meet(f"enters GatheredParameters for {dense[0]}", key=(dense, modifier_rank))
+        control.assert_ranks_agree(f"enters GatheredParameters for {dense[0]}", key=(dense, modifier_rank))
     with model.whole(shards):
         # An edit through `.data` leaves no sign but the values, so those are compared.
         before = {shard: _checksum(shard) for shard in shards}

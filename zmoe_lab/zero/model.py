@@ -88,7 +88,7 @@ class ShardedModel:
                 if buffer not in placed:
                     placed[buffer] = precision.cast(buffer, dtype).to(self.accelerator.device).contiguous()
                     collectives.broadcast(
-                        placed[buffer].view(-1).view(torch.uint8), layout.holders("gathers")
+                        placed[buffer].view(-1).view(torch.uint8), layout.dp_group("gathers")
                     )
                 setattr(owner, name, placed[buffer])
 
@@ -146,13 +146,14 @@ class ShardedModel:
         edited = self.edits.unchecked()
         facts = agreement.hyperparameters(self.updater.optimizer) | agreement.frozen(self.trained)
         facts, self._last_update = facts | self._last_update | agreement.checksums(edited), {}
-        latest = f", first {graph.all_to_alls[0].way_back[-1]}" if graph.all_to_alls else ""
-        answers = control.meet_with_two(
+        latest = f", first {graph.all_to_alls[0].label}" if graph.all_to_alls else ""
+        answers = control.gather_at(
             f"starts backward through {len(graph.all_to_alls)} all-to-alls{latest}",
-            (control.fingerprint(graph.outline(landmarks)), control.fingerprint(facts)),
-            key=("backward", [node.all_to_all for node in graph.all_to_alls]),
+            control.fingerprint(graph.outline(landmarks)),
+            control.fingerprint(facts),
+            key=("backward", [node.number for node in graph.all_to_alls]),
         )
-        outlines, fact_sheets = map(set, zip(*answers, strict=True))
+        outlines, fact_sheets = map(set, answers)
         if len(fact_sheets) > 1:
             agreement.assert_ranks_agree(facts, edited, self.shards.values())
         self.edits.checked(edited)
@@ -162,7 +163,7 @@ class ShardedModel:
         """Pack buckets in the order of rank 0's first backward pass."""
         last_built_first = list(reversed(range(len(self.trained))))
         seen = [] if graph.checkpoints else graph.order
-        order = control.exchange(list(dict.fromkeys([*seen, *last_built_first])))[0]
+        order = control.all_gather_ints(list(dict.fromkeys([*seen, *last_built_first])))[0]
         shards = [self.trained[position] for position in order]
         self.reducer.adopt(plan_buckets(shards, self.settings.reduce_bucket_size, self._bucket_rule))
 

@@ -136,7 +136,7 @@ class Reducer:
         self._land_all()
 
         # A reentrant checkpoint can produce a second gradient for a parameter whose bucket has left.
-        late = control.meet("finishes backward", len(self._loads))
+        (late,) = control.gather_at("finishes backward", len(self._loads))
         if any(late):
             self._send_late(control.on_any_rank([bucket in self._loads for bucket in self.buckets]))
 

@@ -53,7 +53,9 @@ class Tape:
     def marks_for(self, graph: Survey) -> list[Mark]:
         """In backward's order, the marks of every call that is in the graph of at least one rank."""
         visits = [mark.visit for mark in self.marks if mark.is_end and mark.visit.shards]
-        control.meet(f"starts backward after {len(visits)} calls of modules with sharded parameters")
+        control.assert_ranks_agree(
+            f"starts backward after {len(visits)} calls of modules with sharded parameters"
+        )
         in_graph = [_first_before(graph, v.last) < _first_before(graph, v.first) for v in visits]
         wanted = {visit for visit, flag in zip(visits, control.on_any_rank(in_graph), strict=True) if flag}
         return [mark for mark in reversed(self.marks) if mark.visit in wanted]

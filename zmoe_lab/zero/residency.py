@@ -32,7 +32,9 @@ class Residency:
         needed = [shard for shard in shards if shard.state is State.RELEASED]
         ahead = self._within_window(upcoming, needed)
         if place is not None and (needed or ahead):
-            control.meet(place, key=[self._positions[shard] for shard in (*shards, *needed, *ahead)])
+            control.assert_ranks_agree(
+                place, key=[self._positions[shard] for shard in (*shards, *needed, *ahead)]
+            )
         for shard in needed:
             self.gatherer.start(shard, prefetch=False)
         for shard in ahead:

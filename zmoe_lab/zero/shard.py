@@ -35,7 +35,7 @@ class Shard:
         """Take over `param`, giving it the first holder's `value`."""
         self.name, self.param, self.layout, self.kind = name, param, layout, layout.kind
         self.shape, self.numel, self.dtype = value.shape, value.numel(), value.dtype
-        self.group = layout.holders("gathers")
+        self.group = layout.dp_group("gathers")
         self.holders = self.group.ranks
 
         self.pieces, self.index = (self.group.size, self.group.index) if settings.stage else (1, 0)

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
+from zmoe_lab.comm.all_to_all import AllToAllNode
+
 Node = Any  # torch.autograd.graph.Node, whose type hides `_sequence_nr` and `variable`
 
 
@@ -59,6 +61,6 @@ def survey(loss: Tensor, positions: Mapping[int, int]) -> Survey:
         nodes=nodes,
         numbers=[numbers[node] for node in nodes],
         arrivals=arrivals,
-        all_to_alls=[node for node in custom if hasattr(node, "all_to_all")],
+        all_to_alls=[node for node in custom if isinstance(node, AllToAllNode)],
         checkpoints=[node for node in custom if "checkpoint" in node.name().lower()],
     )

@@ -66,15 +66,15 @@ def from_engine(
     if receiver is not None and receiver not in range(engine.world_size):
         raise ValueError(f"rank is {receiver!r}, but there are {engine.world_size} ranks.")
     model, state, receives = engine.zero, {}, receiver in (None, engine.global_rank)
-    control.meet("exports the model, which all ranks must do together")
+    control.assert_ranks_agree("exports the model, which all ranks must do together")
     model.edits.absorb()
     model.edits.wait_for_copies()
     names, buffers = contents.names_of_shards(model), contents.buffers(model)
     # An expert's tensors have other names on other ranks, but the same places in these lists.
-    names_by_rank = control.share([*names.values(), *([name] for name in buffers)])
+    names_by_rank = control.all_gather_json([*names.values(), *([name] for name in buffers)])
 
     def add(position: int, tensor: Tensor, layout: Layout) -> None:
-        row = layout.partners()
+        row = layout.ep_group()
         matrix = tensor.reshape(1, -1)
         if row.size > 1:
             matrix = matrix.repeat(row.size, 1)
@@ -95,7 +95,7 @@ def from_engine(
             if isinstance(value, Tensor):
                 layout = layouts[model.module.get_submodule(name.rpartition(".")[0])]
                 value = value.to(engine.device, copy=True).contiguous()
-                collectives.broadcast(value.view(-1).view(torch.uint8), layout.holders("gathers"))
+                collectives.broadcast(value.view(-1).view(torch.uint8), layout.dp_group("gathers"))
                 add(position, value, layout)
             elif receives:
                 state[name] = value

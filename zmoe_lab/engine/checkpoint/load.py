@@ -44,7 +44,7 @@ def load(
         reader = None if path is None else Reader(path)
         if reader is not None:
             reader.verify(range(rank, reader.world_size, engine.world_size))
-    if len(set(control.share(reader and reader.manifest.shards))) > 1:
+    if len(set(control.all_gather_json(reader and reader.manifest.shards))) > 1:
         raise CheckpointError(f"The ranks found different checkpoints in {root}. All need the same folder.")
     if reader is None:
         warnings.warn(f"{root / folder.LATEST} does not exist, so no checkpoint was loaded.", stacklevel=4)
@@ -83,7 +83,7 @@ def _match_names(engine: "Engine", reader: Reader, strict: bool) -> tuple[dict[S
     buffers = [name for name in own_buffers if name in saved.buffers]
     missing += [name for name in own_buffers if name not in saved.buffers]
 
-    reports = control.share([missing, [*sources.values(), *buffers]])  # no rank has all the experts
+    reports = control.all_gather_json([missing, [*sources.values(), *buffers]])  # no rank has all the experts
     problems = {
         "lacks": {name for names, _ in reports for name in names},
         "also holds": {*saved.parameters, *saved.buffers}.difference(*(used for _, used in reports)),

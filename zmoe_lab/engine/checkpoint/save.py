@@ -32,14 +32,14 @@ def save(engine: "Engine", root: Path, tag: str, client_state: dict[str, Any], l
         tensors, state, listing = _collect(engine, client_state)
 
     with claims.new_shards(path) if rank == 0 else nullcontext() as name:
-        shards = control.share(name)[0]
+        shards = control.all_gather_json(name)[0]
         with together(action):
             listing["file"] = write_file(path / manifest.file_name(shards, rank), tensors, state)
-        listings = control.share(listing)
+        listings = control.all_gather_json(listing)
         with together(action):
             if rank == 0:
                 folder.commit(path, _content(shards, listings), latest)
-    control.meet(f"waits for rank 0 to tidy up after the checkpoint {tag!r}")
+    control.assert_ranks_agree(f"waits for rank 0 to tidy up after the checkpoint {tag!r}")
 
 
 def _collect(engine: "Engine", client_state: object) -> tuple[dict[str, Tensor], Any, dict[str, Any]]:

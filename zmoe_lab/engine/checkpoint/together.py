@@ -16,6 +16,7 @@ def together(action: str) -> Iterator[None]:
     except Exception as error:
         failure = error
         words = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
-    if any(control.meet(f"tries to {action}", words is not None)):
-        causes = dict.fromkeys(cause for cause in control.share(words) if cause is not None)
+    (failed,) = control.gather_at(f"tries to {action}", words is not None)
+    if any(failed):
+        causes = dict.fromkeys(cause for cause in control.all_gather_json(words) if cause is not None)
         raise CheckpointError(f"Could not {action}. " + "\n".join(list(causes)[:8])) from failure
