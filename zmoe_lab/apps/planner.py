@@ -1,4 +1,4 @@
-"""`plan`: memory and traffic per rank at each stage, for a workload too large to run here."""
+"""`plan`: memory and traffic per rank at each stage, for a job too large to run here."""
 
 import operator
 from dataclasses import replace
