@@ -5,10 +5,11 @@ import torch.distributed as dist
 
 import zmoe_lab as zl
 from tests.tracing.runs import Scenario, make_config, train
+from zmoe_lab.cases.case import replace_method
 from zmoe_lab.engine.plain_adam import adam_step
 from zmoe_lab.moe.gate import top_k_gate
-from zmoe_lab.zero.buckets import Bucket
-from zmoe_lab.zero.norm import global_norm
+from zmoe_lab.zero.core.buckets import Bucket
+from zmoe_lab.zero.core.norm import global_norm
 
 
 def with_part(config=None, k=2, **parts):
@@ -64,48 +65,49 @@ def drops_negative_logits(logits, k, capacity):
 
 
 def lose_middle_micro_batches(engine):
-    receive = engine.zero.reducer.sums.receive
-    engine.zero.reducer.sums.receive = lambda *load: receive(*load) if engine.micro in (0, 3) else None
+    wait = engine.zero.reducer._wait
+    replace_method(
+        engine.zero.reducer, "_wait", lambda one: wait(one) if engine.micro in (0, 3) else one.pending.wait()
+    )
 
 
 def never_clear(engine):
-    sums = engine.zero.reducer.sums
-    sums.destination = lambda bucket, matrix, first_trip: matrix[bucket.own_row]
-    receive = sums.receive
+    reducer, flush = engine.zero.reducer, engine.zero.reducer.flush
 
-    def add(bucket, row):
-        bucket.holds_sum |= engine.global_steps > 0
-        receive(bucket, row)
+    def add_to_the_old_sum(bucket, reason):
+        if engine.global_steps > 0:
+            bucket.was_sent = bucket.holds_sum = True
+        flush(bucket, reason)
 
-    sums.receive = add
+    replace_method(reducer, "flush", add_to_the_old_sum)
 
 
 def before_send(change):
     def plant(engine):
-        send = engine.zero.reducer._send
+        reduce = engine.zero.reducer._reduce
 
-        def changed(load):
-            change(load, engine)
-            return send(load)
+        def changed(buffer):
+            change(buffer, engine)
+            return reduce(buffer)
 
-        engine.zero.reducer._send = changed
+        replace_method(engine.zero.reducer, "_reduce", changed)
 
     return plant
 
 
-def lose_rank_1(load, engine):
+def lose_rank_1(buffer, engine):
     if engine.global_rank == 1:
-        load.matrix.zero_()
+        buffer.matrix.zero_()
 
 
-def never_sum(load, engine):
-    own = load.matrix[load.bucket.own_row].clone()
-    load.matrix.zero_()[load.bucket.own_row] = own
+def never_sum(buffer, engine):
+    own = buffer.matrix[buffer.bucket.own_row].clone()
+    buffer.matrix.zero_()[buffer.bucket.own_row] = own
 
 
-def overwrite_bucket(load, engine):
-    if engine.global_steps == 1 and load.bucket.number == 0:
-        load.matrix.copy_(load.matrix.flip(1))
+def overwrite_bucket(buffer, engine):
+    if engine.global_steps == 1 and buffer.bucket.number == 0:
+        buffer.matrix.copy_(buffer.matrix.flip(1))
 
 
 def poison(ranks):
@@ -124,32 +126,33 @@ def hide_non_finite(shares, device):
 
 
 def reorder_bucket(engine):
-    adopt = engine.zero.reducer.adopt
+    set_buckets = engine.zero.reducer.set_buckets
 
     def reversed_on_rank_1(queues):
         old = queues[0][0]
         if engine.global_rank == 1:
             new = queues[0][0] = Bucket(old.number, next(iter(old.columns)))
             for shard in reversed(old.columns):
-                new.admit(shard)
-        adopt(queues)
+                new.append(shard)
+        set_buckets(queues)
 
-    engine.zero.reducer.adopt = reversed_on_rank_1
+    engine.zero.reducer.set_buckets = reversed_on_rank_1
 
 
 def cut_off_router(engine):
     router = next(shard.param for name, shard in engine.shards.items() if "gate" in name)
     router.data = router.data.clone()
-    engine.zero.edits.absorb = lambda shards=None: None  # or the engine would notice, and mend it
+    # The engine would otherwise notice, and mend it.
+    replace_method(engine.zero.changes, "absorb_edits", lambda shards=None: None)
 
 
 def load_into_working_copy(engine):
-    engine.shards["last.weight"].whole.add_(0.5)
+    engine.shards["last.weight"].unsharded.add_(0.5)
 
 
 def stale_peer(engine):
     """Rank 3 loses the new weights of a chunk that another rank owns."""
-    weight, update = engine.shards["embed.weight"].whole.view(-1), engine.zero.update
+    weight, update = engine.shards["embed.weight"].unsharded.view(-1), engine.zero.update
 
     def forgetful(grad_scale):
         before = weight[:10].clone()
@@ -277,7 +280,9 @@ OTHERS = {
     ),
     "two faults": Scenario(
         engine={"parts": zl.Parts(divisor=lambda world, ep, steps, expert: 2 * world if expert else world)},
-        plant=before_send(lambda load, engine: load.bucket.kind == "dense" and lose_rank_1(load, engine)),
+        plant=before_send(
+            lambda buffer, engine: buffer.bucket.kind == "dense" and lose_rank_1(buffer, engine)
+        ),
     ),
 }
 

@@ -280,7 +280,7 @@ def two_graphs_at_once(stage):
     engine.backward(losses[0] / 4, retain_graph=True)
     engine.backward(losses[1] / 2)
     engine.backward(losses[0] / 4)
-    engine.zero.reducer.sums.settle()
+    engine.zero.reducer.wait_for_offload()
     return harness.pieces(engine, "grad")
 
 

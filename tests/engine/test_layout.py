@@ -10,8 +10,8 @@ from torch import nn
 
 from zmoe_lab.comm import Group
 from zmoe_lab.device import Accelerator
-from zmoe_lab.zero import shard as shard_module
-from zmoe_lab.zero.buckets import Load, bucket_rule, plan_buckets
+from zmoe_lab.zero.core import shard as shard_module
+from zmoe_lab.zero.core.buckets import BucketBuffer, bucket_rule, plan_buckets
 from zmoe_lab.zero.settings import ZeroSettings
 
 shapes = st.lists(st.integers(0, 7), max_size=3)
@@ -42,10 +42,10 @@ def make_shard(shape, layout, first_value=1):
 @given(shapes, st.integers(1, 17))
 def test_chunks_tile_the_parameter(shape, size):
     shards = [make_shard(shape, OneOfMany("dense", size, index)) for index in range(size)]
-    owned = torch.cat([shard.piece[: shard.stop - shard.start] for shard in shards])
+    owned = torch.cat([shard.sharded[: shard.stop - shard.start] for shard in shards])
     assert torch.equal(owned, shards[0].param.detach().flatten())
-    assert all(len(shard.piece) == math.ceil(shard.numel / size) for shard in shards)
-    assert not any(shard.piece[shard.stop - shard.start :].any() for shard in shards)
+    assert all(len(shard.sharded) == math.ceil(shard.numel / size) for shard in shards)
+    assert not any(shard.sharded[shard.stop - shard.start :].any() for shard in shards)
 
 
 @given(
@@ -69,10 +69,10 @@ def test_packing(parameters, capacity, size):
             assert following is None or bucket.numel + next(iter(following.columns)).numel > capacity
 
             # Whatever the memory held before, no padding or leftover reaches a neighbour.
-            load = Load(bucket, torch.full((size, bucket.width), torch.nan))
+            buffer = BucketBuffer(bucket, torch.full((size, bucket.width), torch.nan))
             used = list(bucket.columns)[::2]
             for shard in used:
-                load.add(shard, shard.param.detach(), divisor=2)
-            load.seal()
+                buffer.add(shard, shard.param.detach(), divisor=2)
+            buffer.zero_unwritten(bucket.columns)
             for shard, columns in bucket.columns.items():
-                assert torch.equal(load.matrix[:, columns], shard.whole / 2 * (shard in used))
+                assert torch.equal(buffer.matrix[:, columns], shard.unsharded / 2 * (shard in used))

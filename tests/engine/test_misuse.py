@@ -11,7 +11,7 @@ from torch import nn
 
 import zmoe_lab as zl
 from tests.engine import harness, reference
-from zmoe_lab.zero.placeholder import ReleasedParameterError
+from zmoe_lab.zero.stage3.placeholder import ReleasedParameterError
 
 
 def dense(**settings):
@@ -146,7 +146,7 @@ def after_a_failure(stage, where, error):
             pytest.raises(error),
         ):
             engine.backward(engine(tokens(engine)))
-        assert not engine.zero.visits.residency.gatherer.live
+        assert not engine.zero.gathered_bytes()
     for _ in range(2):
         harness.micro_step(engine, (tokens(engine),))
     return engine.global_steps, engine.get_global_grad_norm()
@@ -203,7 +203,7 @@ def evaluate(stage):
         first = engine(tokens(engine)).item()
     with torch.no_grad():
         assert engine(tokens(engine)).item() == first
-    assert not engine.zero.visits.residency.gatherer.live
+    assert not engine.zero.gathered_bytes()
     with pytest.raises(RuntimeError, match="cannot train"):
         engine.step()
     return first

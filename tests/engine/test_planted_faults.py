@@ -139,7 +139,7 @@ def race_for_one_buffer(engine):
 
 def score_what_the_module_shows(pruner, shard):
     """At stage 3 a parameter shows no values, so all of them look equally unimportant."""
-    return shard.weights.new_zeros(shard.chunk).float()
+    return shard.weights.new_zeros(shard.chunk_size).float()
 
 
 # The gallery plants these two as something that the user does, and the race only together with its delay.

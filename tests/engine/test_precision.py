@@ -82,7 +82,7 @@ def tiny_updates():
     shard = engine.shards["middle.weight"]
     before = shard.master.cpu()
     harness.micro_step(engine, (reference.batch(0, 0, 0),))
-    return before, shard.master, shard.piece
+    return before, shard.master, shard.sharded
 
 
 def test_masters_keep_updates_too_small_for_bf16(ranks):

@@ -84,7 +84,7 @@ def double_locally(ep, settings):
             shard = engine.shards[name]
             full, local = get_full(shard.param, *args), get(shard.param, *args)
             length = shard.stop - shard.start
-            assert local.shape == (shard.chunk,)
+            assert local.shape == (shard.chunk_size,)
             assert torch.equal(local[:length], full.flatten()[shard.start : shard.stop])
             local[length:] = 7  # padding, which must not count
             set_(shard.param, 2 * local, *args)

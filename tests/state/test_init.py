@@ -10,7 +10,7 @@ from tests.engine import harness
 from tests.state import common
 from zmoe_lab import device
 from zmoe_lab.models import GPT, GPTConfig
-from zmoe_lab.zero import construction
+from zmoe_lab.zero.access import construction
 
 
 class Awkward(nn.Module):
@@ -84,7 +84,7 @@ def build_on_the_device(layers, width):
         model.apply(lambda module: [nn.init.eye_(param) for param in module.parameters(recurse=False)])
     building = accelerator.take_peak_bytes() - floor
     on_host = sum(
-        construction._records[param].slice.untyped_storage().nbytes() for param in model.parameters()
+        construction._records[param].chunk.untyped_storage().nbytes() for param in model.parameters()
     )
     engine = zl.initialize(model=model, config=harness.config(stage=3))[0]
     peak = accelerator.take_peak_bytes() - floor

@@ -15,7 +15,7 @@ from zmoe_lab.comm.layout import module_layouts
 from zmoe_lab.engine.config import text
 from zmoe_lab.moe import MoE, gate
 from zmoe_lab.zero.formulas import Weights
-from zmoe_lab.zero.owners import owner_of
+from zmoe_lab.zero.model import owner_of
 
 _SIZE = re.compile(r"([0-9]*\.?[0-9]+(?:e[0-9]{1,2})?) ?([kmbt]?)", re.IGNORECASE)
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}

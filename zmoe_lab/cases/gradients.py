@@ -4,14 +4,14 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from zmoe_lab.cases.case import DENSE, Case, deepspeed_issue, deepspeed_pull, replace_method
 from zmoe_lab.comm.collectives import Pending, reduce_scatter
 from zmoe_lab.engine import Engine, Parts
-from zmoe_lab.zero.buckets import Bucket, Load, bucket_rule, plan_buckets
-from zmoe_lab.zero.reducer import InFlight
-from zmoe_lab.zero.survey import Survey
+from zmoe_lab.zero.consistency.backward import GraphInfo
+from zmoe_lab.zero.core.buckets import Bucket, BucketBuffer, bucket_rule, plan_buckets
+from zmoe_lab.zero.core.reducer import Reduction
 
 
 def divide_experts_twice(world_size: int, ep_size: int, accumulation_steps: int, is_expert: bool) -> float:
@@ -19,18 +19,21 @@ def divide_experts_twice(world_size: int, ep_size: int, accumulation_steps: int,
     return once * (world_size // ep_size) if is_expert else once
 
 
-def divide_by_the_holders(world_size: int, ep_size: int, accumulation_steps: int, is_expert: bool) -> float:
+def divide_by_the_group_size(
+    world_size: int, ep_size: int, accumulation_steps: int, is_expert: bool
+) -> float:
     return world_size // ep_size * accumulation_steps
 
 
 def lose_the_middle_micro_batches(engine: Engine) -> None:
-    receive = engine.zero.reducer.sums.receive
+    receive = engine.zero.reducer._wait
 
-    def receive_first_and_last(bucket: Bucket, row: Tensor) -> None:
+    def receive_first_and_last(reduction: Reduction) -> None:
+        reduction.pending.wait()
         if engine.micro == 0 or engine.is_gradient_accumulation_boundary():
-            receive(bucket, row)
+            receive(reduction)
 
-    replace_method(engine.zero.reducer.sums, "receive", receive_first_and_last)
+    replace_method(engine.zero.reducer, "_wait", receive_first_and_last)
 
 
 def never_clear(engine: Engine) -> None:
@@ -56,35 +59,37 @@ def odd_ranks_run_the_blocks_backwards(engine: Engine) -> None:
 def pack_in_order_of_arrival(engine: Engine) -> None:
     zero = engine.zero
 
-    def plan(graph: Survey) -> None:
-        shards = [zero.trained[position] for position in graph.order]
-        zero.reducer.adopt(plan_buckets(shards, zero.settings.reduce_bucket_size, bucket_rule))
+    def plan(graph: GraphInfo) -> None:
+        shards = [zero.trained[position] for position in graph.arrivals]
+        zero.reducer.set_buckets(plan_buckets(shards, zero.settings.reduce_bucket_size, bucket_rule))
 
-    replace_method(zero, "_plan", plan)
+    replace_method(zero.planner, "_plan_buckets", plan)
 
 
 def make_the_network_slow(engine: Engine) -> None:
     """A collective may read its input at any time before `wait`. This one picks the last moment."""
 
-    def send(load: Load) -> InFlight:
-        bucket = load.bucket
+    def reduce(buffer: BucketBuffer) -> Reduction:
+        bucket = buffer.bucket
 
         def reduce_now() -> None:
             with engine.accelerator.label(f"bucket {bucket.number}"):
-                reduce_scatter(bucket.reduced, load.matrix, bucket.group).wait()
+                reduce_scatter(bucket.reduced, buffer.matrix, bucket.group).wait()
 
-        return InFlight(load, bucket.reduced, Pending(SimpleNamespace(wait=reduce_now)))
+        return Reduction(buffer, bucket.reduced, Pending(SimpleNamespace(wait=reduce_now)))
 
-    replace_method(engine.zero.reducer, "_send", send)
+    replace_method(engine.zero.reducer, "_reduce", reduce)
 
 
 def share_one_buffer(engine: Engine) -> None:
-    buffer = torch.zeros(2 * engine.settings.zero.reduce_bucket_size, device=engine.device)
+    memory = torch.zeros(2 * engine.settings.zero.reduce_bucket_size, device=engine.device)
+    reducer = engine.zero.reducer
 
-    def matrix_for(bucket: Bucket, first_trip: bool) -> Tensor:
-        return buffer[: bucket.rows * bucket.width].view(bucket.rows, bucket.width)
+    def buffer_of(bucket: Bucket) -> BucketBuffer:
+        matrix = memory[: bucket.rows * bucket.width].view(bucket.rows, bucket.width)
+        return reducer.filling.setdefault(bucket, BucketBuffer(bucket, matrix))
 
-    replace_method(engine.zero.reducer.sums, "matrix_for", matrix_for)
+    replace_method(reducer, "_buffer_of", buffer_of)
 
 
 CASES = [
@@ -108,7 +113,7 @@ CASES = [
         "things live.",
         deepspeed_pull(6546),
         "gradient_scale",
-        parts=lambda: Parts(divisor=divide_by_the_holders),
+        parts=lambda: Parts(divisor=divide_by_the_group_size),
     ),
     Case(
         "7967",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zmoe_lab.cases.case import DENSE, Case, Setup, deepspeed_issue, deepspeed_pull, replace_method
 from zmoe_lab.engine import Engine, Parts
-from zmoe_lab.zero.norm import NormShare, global_norm, local_shares
+from zmoe_lab.zero.core.norm import NormShare, global_norm
 
 
 def reduce_where_it_lies(shares: Sequence[NormShare], device: torch.device) -> Tensor:
@@ -48,7 +48,7 @@ def overflow_once(engine: Engine) -> None:
 
 def each_rank_decides_alone(engine: Engine) -> None:
     def own_shard_is_finite(norm: float) -> bool:
-        return all(share.squared.isfinite() for share in local_shares(engine.zero.reducer.buckets))
+        return all(share.squared.isfinite() for share in engine.zero.norm_shares())
 
     replace_method(engine, "_is_usable", own_shard_is_finite)
 

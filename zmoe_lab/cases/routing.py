@@ -1,6 +1,6 @@
 """Faults in and around the MoE layer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from zmoe_lab.engine import Engine, Parts
 from zmoe_lab.moe import MoE
 from zmoe_lab.moe.experts import Experts
 from zmoe_lab.moe.gate import top_k_gate
-from zmoe_lab.zero.shard import Shard
+from zmoe_lab.zero.stage3.model import Stage3Model
 
 
 def moe_layers(engine: Engine) -> list[MoE]:
@@ -63,12 +63,9 @@ class ExpertsThatSkip(Experts):
 def skip_idle_experts(engine: Engine) -> None:
     for layer in moe_layers(engine):
         layer.experts.__class__ = ExpertsThatSkip
-    residency, hold = engine.zero.visits.residency, engine.zero.visits.residency.hold
-
-    def hold_unchecked(shards: Sequence[Shard], upcoming: Any = (), place: str | None = None) -> None:
-        hold(shards, upcoming)  # with its check, the engine would name the mismatch instead of hanging
-
-    replace_method(residency, "hold", hold_unchecked)
+    assert isinstance(engine.zero, Stage3Model)
+    # With this check, the engine would name the mismatch instead of hanging.
+    replace_method(engine.zero.coordinator, "_assert_same_gathers", lambda place, shards: None)
 
 
 CASES = [

@@ -13,7 +13,7 @@ from zmoe_lab.engine import Engine, Parts
 from zmoe_lab.engine.plain_adam import adam_step
 from zmoe_lab.events import Event, PhaseEnded, Pruned
 from zmoe_lab.prune import Pruner
-from zmoe_lab.zero.shard import Shard
+from zmoe_lab.zero.core.shard import Shard
 
 _LANES = 16  # floats in an AVX-512 register
 
@@ -36,18 +36,15 @@ def take_a_dummy_step(engine: Engine) -> None:
 
 
 def cut_off_the_routers(engine: Engine) -> None:
-    zero, publish = engine.zero, engine.zero.publish
-    assert zero.updater is not None
-    routers = [shard for name, shard in zero.shards.items() if name.endswith("gate.weight")]
+    refresh = engine.zero.refresh
+    routers = [shard for name, shard in engine.shards.items() if name.endswith("gate.weight")]
     for shard in routers:
-        zero.updater.outputs[shard] = (
-            shard.piece.clone()
-        )  # the optimizer writes where the model does not read
+        shard.rounded = shard.sharded.clone()  # the optimizer writes where the model does not read
 
-    def publish_the_rest(shards: Sequence[Shard]) -> None:
-        publish([shard for shard in shards if shard not in routers])
+    def refresh_the_rest(shards: Sequence[Shard]) -> None:
+        refresh([shard for shard in shards if shard not in routers])
 
-    replace_method(zero, "publish", publish_the_rest)
+    replace_method(engine.zero, "refresh", refresh_the_rest)
 
 
 def pretrained(engine: Engine) -> dict[str, Tensor]:
@@ -57,7 +54,7 @@ def pretrained(engine: Engine) -> dict[str, Tensor]:
 def load_behind_the_optimizers_back(engine: Engine) -> None:
     for name, value in pretrained(engine).items():
         shard = engine.shards[name]
-        shard.unpadded(shard.whole).copy_(value)  # the engine would notice a write through the parameter
+        shard.unpadded(shard.unsharded).copy_(value)  # the engine would notice a write through the parameter
 
 
 def after_the_first_backward(engine: Engine, action: Any) -> None:

@@ -17,8 +17,9 @@ from zmoe_lab.engine.parts import Parts
 from zmoe_lab.engine.settings import Settings
 from zmoe_lab.moe import MoE
 from zmoe_lab.optim import build_scheduler
-from zmoe_lab.zero.foreign import refuse_foreign
-from zmoe_lab.zero.owners import owner_of
+from zmoe_lab.zero.access.foreign import refuse_foreign
+from zmoe_lab.zero.model import owner_of
+from zmoe_lab.zero.sharding import undo_sharding
 
 
 def initialize(
@@ -68,7 +69,7 @@ def initialize(
     # Only now is the model touched, so a refused config leaves it as it was.
     for earlier in dict.fromkeys(map(owner_of, model.parameters())):
         if earlier is not None:  # as when a notebook cell runs twice
-            earlier.dissolve()
+            undo_sharding(earlier)
     _check_model(model)
     engine = Engine(model, optimizer, scheduler, parsed, settings, parts, accelerator)
     return engine, optimizer, loader, scheduler

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 from zmoe_lab.engine.plain_adam import AdamStep
 from zmoe_lab.moe.gate import GateFunction
-from zmoe_lab.zero import buckets, reducer
-from zmoe_lab.zero.norm import Clip, Norm, clip_factor, global_norm
+from zmoe_lab.zero.core import buckets, reducer
+from zmoe_lab.zero.core.norm import Clip, Norm, clip_factor, global_norm
 
 
 @dataclass(frozen=True)
 class Parts:
     """Pass as `initialize(..., parts=Parts(divisor=my_divisor))`. Arguments are given by position."""
 
-    # (filled, incoming, capacity) -> whether the bucket leaves without the incoming gradient
+    # (filled, incoming, capacity) -> whether the incoming gradient must go into the next bucket
     bucket_rule: buckets.BucketRule = buckets.bucket_rule
     # (world_size, ep_size, accumulation_steps, is_expert) -> what a gradient is divided by
     divisor: reducer.Divisor = reducer.divisor

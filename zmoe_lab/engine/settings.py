@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zmoe_lab.zero.settings import ZeroSettings
+from zmoe_lab.zero.settings import Types, ZeroSettings
 
 
 @dataclass(frozen=True)
@@ -43,3 +43,10 @@ class Settings:
     scheduler: Choice | None
     drop_last: bool
     buffer_dtype: torch.dtype | None = None  # None leaves the model's buffers as they are
+
+    @property
+    def types(self) -> Types:
+        accumulates = self.accumulation_steps > 1
+        return Types(
+            self.dtype, self.buffer_dtype, self.communication_dtype, self.accumulation_dtype, accumulates
+        )

@@ -13,7 +13,7 @@ from itertools import pairwise
 from torch import Tensor
 
 from zmoe_lab.comm import collectives
-from zmoe_lab.zero.shard import Shard
+from zmoe_lab.zero.core.shard import Shard
 
 
 def to_bands(shard: Shard, band: int, own: Tensor) -> Tensor:
@@ -27,7 +27,8 @@ def from_bands(shard: Shard, band: int, bands: Tensor) -> Tensor:
 
 def _cuts(shard: Shard, multiple: int) -> list[int]:
     return [
-        min(-(-piece * shard.chunk // multiple) * multiple, shard.numel) for piece in range(shard.pieces + 1)
+        min(-(-index * shard.chunk_size // multiple) * multiple, shard.numel)
+        for index in range(shard.num_chunks + 1)
     ]
 
 
@@ -35,7 +36,7 @@ def _recut(shard: Shard, values: Tensor, old: list[int], new: list[int]) -> Tens
     if old == new:
         return values
     send, receive = _overlaps(old, shard.index, new), _overlaps(new, shard.index, old)
-    result = shard.whole.new_empty(sum(receive), dtype=values.dtype)  # collectives run on the device
+    result = shard.unsharded.new_empty(sum(receive), dtype=values.dtype)  # collectives run on the device
     collectives.all_to_all(result, values.to(result.device), receive, send, shard.group).wait()
     return result.to(values.device)
 

@@ -9,8 +9,8 @@ from torch import nn
 
 from zmoe_lab.comm import control
 from zmoe_lab.moe import MoE
+from zmoe_lab.zero.core.shard import Shard
 from zmoe_lab.zero.model import ShardedModel
-from zmoe_lab.zero.shard import Shard
 
 _OUTPUTS_FIRST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
 _INPUTS_FIRST = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -19,7 +19,7 @@ from zmoe_lab.prune import bands, report, threshold
 from zmoe_lab.prune.layers import Layer, find_layers
 from zmoe_lab.prune.patterns import Pattern
 from zmoe_lab.prune.report import PruningReport, Round
-from zmoe_lab.zero.shard import Shard
+from zmoe_lab.zero.core.shard import Shard
 
 _CHOICES = {"criterion": ("magnitude", "snip", "snip_momentum"), "scope": ("global", "layer")}
 
@@ -102,7 +102,7 @@ class Pruner:
     def _on_event(self, event: events.Event) -> None:
         if isinstance(event, events.NormComputed):
             if math.isfinite(event.norm) and self._criterion != "magnitude":
-                self._engine.zero.edits.absorb()
+                self._engine.zero.absorb_edits()
                 for layer in self._layers:  # now, because the step is about to change the weights
                     layer.shard.saliency = self._with_this_gradient(layer.shard)
                 self._scored_this_step = True
@@ -138,8 +138,8 @@ class Pruner:
     def _prune(self, sparsity: float, step: int) -> None:
         model, pattern = self._engine.zero, self._pattern
         control.assert_ranks_agree(f"prunes to a sparsity of {sparsity}")
-        model.edits.absorb()
-        model.edits.wait_for_copies()
+        model.absorb_edits()
+        model.wait_for_copies()
         self._fail_together(RuntimeError, map(self._unscorable, self._layers))
 
         costs, going = {}, {}
@@ -159,8 +159,8 @@ class Pruner:
             for layer in self._layers:
                 self._mask(layer, chosen.pop(layer), going.pop(layer))
         shards = [layer.shard for layer in self._layers]
-        model.edits.zero_pruned(shards)
-        model.publish(shards)
+        model.zero_pruned(shards)
+        model.refresh(shards)
 
         thresholds = {name: limit for pool, limit in zip(pools, limits, strict=True) for name in pool.names}
         zeros = self._count_zeros()
@@ -182,7 +182,7 @@ class Pruner:
         tiles = chosen[:, None].repeat(1, pattern.size) if going is None else chosen[:, None] & going
         own = bands.from_bands(shard, pattern.band(layer), pattern.from_tiles(layer, tiles).to(torch.uint8))
         if shard.pruned is None:
-            shard.pruned = own.new_zeros(shard.chunk, dtype=torch.bool)
+            shard.pruned = own.new_zeros(shard.chunk_size, dtype=torch.bool)
         shard.pruned[: len(own)] |= own.bool()
 
     def _pools(self, sparsity: float) -> list[threshold.Pool]:

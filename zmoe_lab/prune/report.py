@@ -11,7 +11,7 @@ from torch import Tensor
 from zmoe_lab.comm import control
 from zmoe_lab.device import Accelerator
 from zmoe_lab.prune.layers import Layer
-from zmoe_lab.zero.gather import gather_flat
+from zmoe_lab.zero.core.all_gather import gather_copy
 
 _CORNER = 64  # channels each way, of a mask's picture
 _BIN_SHIFT = 21  # drops all but the top two bits of an fp32 mantissa, leaving four bins per octave
@@ -64,7 +64,7 @@ def mask_corners(layers: Sequence[Layer], accelerator: Accelerator) -> dict[str,
     mine = {}
     for layer in layers:
         if (pruned := layer.shard.pruned) is not None:
-            whole = gather_flat(layer.shard, pruned.to(torch.uint8), accelerator)
+            whole = gather_copy(layer.shard, pruned.to(torch.uint8), accelerator)
             corner = whole.view(layer.dims)[:_CORNER, :_CORNER, 0]
             if layer.shard.group.index == 0:
                 mine[layer.name] = (corner.T if layer.inputs_first else corner).tolist()

@@ -70,12 +70,12 @@ def _share_out_ties(
     """Of equal scores the first go, by name and then position, which no layout of the ranks changes."""
     mine = [[layer.name, layer.shard.index, int(flags.sum())] for layer, flags in _counted_once(ties)]
     counts: dict[str, dict[int, int]] = {}
-    for name, piece, count in (entry for entries in control.all_gather_json(mine) for entry in entries):
-        counts.setdefault(name, {})[piece] = count
+    for name, index, count in (entry for entries in control.all_gather_json(mine) for entry in entries):
+        counts.setdefault(name, {})[index] = count
     quotas = {}
     for pool, wanted in zip(pools, left, strict=True):
         for name in pool.names:
-            for piece, count in sorted(counts[name].items()):
-                quotas[name, piece] = min(count, wanted)
-                wanted -= quotas[name, piece]
+            for index, count in sorted(counts[name].items()):
+                quotas[name, index] = min(count, wanted)
+                wanted -= quotas[name, index]
     return quotas

@@ -8,7 +8,7 @@ import gc
 import sys
 from types import ModuleType
 
-from zmoe_lab.zero.owners import owners
+from zmoe_lab.zero.model import owners
 
 
 class Collector:

@@ -8,7 +8,7 @@ from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tracing.recorder import Recorder
 from zmoe_lab.tracing.sampling import Piece
 from zmoe_lab.tracing.source import Source, dtype_name
-from zmoe_lab.zero.shard import Shard
+from zmoe_lab.zero.core.shard import Shard
 
 
 class NativeSource(Source):
@@ -59,10 +59,10 @@ class NativeSource(Source):
 
 def _piece(shard: Shard) -> Piece:
     return Piece(
-        shard.name, shard.param, shard.kind, tuple(shard.shape), shard.numel, shard.dtype, shard.holders,
-        working=lambda: shard.piece if shard.transient else shard.param,
-        working_is_shard=shard.transient,
-        cuts=tuple(shard.chunk * holder for holder in range(1, shard.pieces)),
+        shard.name, shard.param, shard.kind, tuple(shard.shape), shard.numel, shard.dtype, shard.group.ranks,
+        working=lambda: shard.param if shard.persistent else shard.sharded,
+        working_is_shard=not shard.persistent,
+        cuts=tuple(shard.chunk_size * index for index in range(1, shard.num_chunks)),
         start=shard.start, stop=shard.stop, copies=shard.copies, master=shard.master,
     )  # fmt: skip
 

@@ -1,6 +1,6 @@
 """The accessors, where DeepSpeed scripts import them from."""
 
-from zmoe_lab.zero.access import (
+from zmoe_lab.zero.access.accessors import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
     safe_get_full_optimizer_state,

@@ -8,12 +8,14 @@ For P dense parameters in 16 bits on N ranks, with A accumulation steps, they ar
     2       2P + 14P/N             (A+1)P
     3       16P/N                  3AP
 
-Experts follow the same rules with P/ep parameters and N/ep holders. Left out are activations, buckets in
+Experts follow the same rules with P/ep parameters on N/ep ranks. Left out are activations, buckets in
 flight, what stage 3 has gathered at the moment, and the padding of each tensor to a multiple of N.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+from zmoe_lab.zero.stages import STAGES
 
 PLACES = ("device", "host")
 KINDS = ("parameters", "gradients", "optimizer")
@@ -27,7 +29,7 @@ class Weights:
     ep_size: int = 1
     itemsize: int = 2
     trained: bool = True
-    persistent: bool = False  # small enough to stay whole at stage 3
+    persistent: bool = False  # small enough to stay unsharded at stage 3
 
 
 @dataclass(frozen=True)
@@ -56,22 +58,20 @@ class _Share:
     """One rank's part in some `Weights`."""
 
     def __init__(self, weights: Weights, workload: Workload) -> None:
-        self.holders = workload.ranks // weights.ep_size
-        self.whole = weights.numel / weights.ep_size
-        self.chunk = self.whole / self.holders if workload.stage else self.whole
-        self.transient = workload.stage == 3 and not weights.persistent
-        self.piece_place = "host" if self.transient and workload.offload_param else "device"
+        self.sharding = sharding = STAGES[workload.stage]
+        self.dp_size = workload.ranks // weights.ep_size
+        self.unsharded = weights.numel / weights.ep_size
+        self.chunk = self.unsharded / self.dp_size if sharding.optimizer_state else self.unsharded
+        self.persistent = weights.persistent or not sharding.parameters
+        self.weights_place = "host" if workload.offload_param and not self.persistent else "device"
         self.master_place = "host" if workload.offload_optimizer else "device"
-        # From stage 2 on there is no whole gradient to add into, so each micro-batch is reduced.
-        self.reductions = workload.accumulation_steps if workload.stage >= 2 else 1
-        if workload.stage < 2:
-            sent = workload.accumulation_itemsize or workload.communication_itemsize or weights.itemsize
-            self.sum_itemsize = self.sent_itemsize = sent
-        else:  # a running sum is kept in fp32
-            self.sum_itemsize = workload.accumulation_itemsize or (
-                4 if self.reductions > 1 else weights.itemsize
-            )
-            self.sent_itemsize = workload.communication_itemsize or weights.itemsize
+        self.reductions = workload.accumulation_steps if sharding.gradients else 1
+        self.sent_itemsize = workload.communication_itemsize or weights.itemsize
+        if sharding.gradients:  # a running sum is kept in fp32
+            default = 4 if self.reductions > 1 else weights.itemsize
+            self.sum_itemsize = workload.accumulation_itemsize or default
+        else:
+            self.sum_itemsize = self.sent_itemsize = workload.accumulation_itemsize or self.sent_itemsize
 
 
 def state_bytes(model: Iterable[Weights], workload: Workload) -> dict[tuple[str, str], float]:
@@ -79,15 +79,15 @@ def state_bytes(model: Iterable[Weights], workload: Workload) -> dict[tuple[str,
     total = {(place, kind): 0.0 for place in PLACES for kind in KINDS}
     for weights in model:
         share = _Share(weights, workload)
-        held = share.chunk if share.transient else share.whole
-        total[share.piece_place, "parameters"] += held * weights.itemsize
+        held = share.unsharded if share.persistent else share.chunk
+        total[share.weights_place, "parameters"] += held * weights.itemsize
         if not weights.trained:
             continue
-        if workload.stage < 2:
-            total["device", "gradients"] += share.whole * share.sum_itemsize
-        if workload.stage >= 2 or workload.offload_optimizer:
+        if not share.sharding.gradients:
+            total["device", "gradients"] += share.unsharded * share.sum_itemsize
+        if share.sharding.gradients or workload.offload_optimizer:
             total[share.master_place, "gradients"] += share.chunk * share.sum_itemsize
-        is_own_master = weights.itemsize == 4 and share.piece_place == share.master_place
+        is_own_master = weights.itemsize == 4 and share.weights_place == share.master_place
         total[share.master_place, "optimizer"] += share.chunk * 4 * (workload.moments + (not is_own_master))
     return total
 
@@ -99,25 +99,21 @@ def traffic(model: Iterable[Weights], workload: Workload) -> Traffic:
     for weights in model:
         share = _Share(weights, workload)
         # A reduce-scatter or an all-gather goes round the ring once. An all-reduce is one of each.
-        lap = share.whole * (share.holders - 1) / share.holders
-        gathers = (
-            2 * workload.accumulation_steps
-            if share.transient
-            else int(weights.trained and workload.stage > 0)
-        )
-        reductions = weights.trained * (share.reductions if workload.stage else 2)
-        elements += lap * (gathers + reductions)
-        nbytes += lap * (gathers * weights.itemsize + reductions * share.sent_itemsize)
+        sent = share.unsharded * (share.dp_size - 1) / share.dp_size
+        gathers = int(weights.trained and share.sharding.optimizer_state)  # after the update
+        if not share.persistent:
+            gathers = 2 * workload.accumulation_steps  # in each forward and each backward
+        reductions = weights.trained * (share.reductions if share.sharding.optimizer_state else 2)
+        elements += sent * (gathers + reductions)
+        nbytes += sent * (gathers * weights.itemsize + reductions * share.sent_itemsize)
 
-        if share.piece_place == "host":
+        if share.weights_place == "host":
             copied["device"] += gathers * share.chunk * weights.itemsize
-        if (
-            weights.trained and workload.offload_optimizer
-        ):  # the sum so far visits the device for each addition
+        if weights.trained and workload.offload_optimizer:  # the sum returns to the device for each addition
             copied["host"] += share.reductions * share.chunk * share.sum_itemsize
             copied["device"] += (share.reductions - 1) * share.chunk * share.sum_itemsize
-        if weights.trained and share.piece_place != share.master_place:
-            copied[share.piece_place] += share.chunk * weights.itemsize
+        if weights.trained and share.weights_place != share.master_place:
+            copied[share.weights_place] += share.chunk * weights.itemsize
     return Traffic(elements, nbytes, copied["host"], copied["device"])
 
 

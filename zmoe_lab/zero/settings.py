@@ -1,10 +1,18 @@
-"""The `zero_optimization` settings, with DeepSpeed's defaults. Sizes count elements."""
+"""The part of the config that ZeRO reads."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from zmoe_lab.zero.stages import STAGES, Sharding
 
 
 @dataclass(frozen=True)
 class ZeroSettings:
+    """`zero_optimization`, with DeepSpeed's defaults. Sizes count elements."""
+
     stage: int = 0
     reduce_bucket_size: int = 500_000_000
     allgather_bucket_size: int = 500_000_000
@@ -15,3 +23,17 @@ class ZeroSettings:
     param_persistence_threshold: int = 100_000
     max_live_parameters: int = 1_000_000_000
     max_reuse_distance: int = 1_000_000_000
+
+    @cached_property
+    def sharding(self) -> Sharding:
+        return STAGES[self.stage]
+
+
+class Types(NamedTuple):
+    """The floating-point types that the config asks for. None means that it does not say."""
+
+    parameters: torch.dtype | None
+    buffers: torch.dtype | None
+    communication: torch.dtype | None  # of gradients on their way between ranks
+    accumulation: torch.dtype | None  # of their sum over a window
+    accumulates: bool  # whether a window has several micro-batches, which that sum's default depends on

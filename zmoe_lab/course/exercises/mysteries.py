@@ -10,7 +10,7 @@ from torch import Tensor
 from zmoe_lab.course import bench
 from zmoe_lab.course.verdict import Mistake, Trial
 from zmoe_lab.ranks import launch
-from zmoe_lab.zero.norm import NormShare, global_norm
+from zmoe_lab.zero.core.norm import NormShare, global_norm
 
 if TYPE_CHECKING:
     from zmoe_lab.tracing import Trace

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from zmoe_lab.course import bench
 from zmoe_lab.course.verdict import Trial
-from zmoe_lab.zero import norm
-from zmoe_lab.zero.access import safe_get_full_fp32_param
+from zmoe_lab.zero.access.accessors import safe_get_full_fp32_param
+from zmoe_lab.zero.core import norm
 
 _LAYOUTS = {4: ((2, 1, False), (2, 2, False), (0, 2, False), (2, 2, True)), 3: ((3, 1, False),)}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zmoe_lab.course import bench
 from zmoe_lab.course.verdict import Mistake, Trial
-from zmoe_lab.zero.access import safe_get_full_fp32_param, safe_get_local_grad, safe_set_local_grad
+from zmoe_lab.zero.access.accessors import safe_get_full_fp32_param, safe_get_local_grad, safe_set_local_grad
 
 _PLANTED = {"all finite": 0.0, "inf on the last rank": math.inf, "NaN on the last rank": math.nan}
 

@@ -10,7 +10,7 @@ from zmoe_lab import events
 from zmoe_lab.course import bench
 from zmoe_lab.course.verdict import Mistake, Trial
 from zmoe_lab.moe.gate import top_k_gate
-from zmoe_lab.zero.access import safe_get_full_grad
+from zmoe_lab.zero.access.accessors import safe_get_full_grad
 
 _LAYERS = ((4, 1, 1.0), (4, 2, 1.0), (4, 1, 2.0), (8, 1, 1.25), (8, 3, 1.5))  # experts, k, capacity factor
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from zmoe_lab.course import bench
 from zmoe_lab.course.verdict import Mistake, Trial
 from zmoe_lab.engine.engine import Engine
-from zmoe_lab.zero.access import safe_get_full_grad
+from zmoe_lab.zero.access.accessors import safe_get_full_grad
 
 Pair = tuple[dict[str, Tensor], dict[str, Tensor]]  # the answer's gradients and the right ones, by kind
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from zmoe_lab.course import bench
 from zmoe_lab.course.verdict import Trial
-from zmoe_lab.zero.access import safe_get_full_fp32_param, safe_get_full_grad
+from zmoe_lab.zero.access.accessors import safe_get_full_fp32_param, safe_get_full_grad
 
 _LAYOUTS = ((4, 3), (3, 3), (2, 2))  # ranks, stage
 _WEIGHT = "module.head.weight"

@@ -11,7 +11,7 @@ from zmoe_lab import device, events
 from zmoe_lab.course import bench
 from zmoe_lab.course.verdict import Mistake, Trial
 from zmoe_lab.moe.gate import top_k_gate
-from zmoe_lab.zero.access import safe_get_full_grad
+from zmoe_lab.zero.access.accessors import safe_get_full_grad
 
 
 def _watch(answer: bench.Answer, advice: str, *arguments: object) -> Any:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from zmoe_lab.zero.core.shard import Shard
 from zmoe_lab.zero.model import ShardedModel
-from zmoe_lab.zero.shard import Shard
 
 
 def names_of_shards(model: ShardedModel) -> dict[Shard, list[str]]:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -15,10 +15,8 @@ from zmoe_lab.engine.checkpoint import contents, folder
 from zmoe_lab.engine.checkpoint.manifest import CheckpointError
 from zmoe_lab.engine.checkpoint.reader import Reader
 from zmoe_lab.engine.checkpoint.together import together
-from zmoe_lab.zero.gather import gather_flat
-
-if TYPE_CHECKING:
-    from zmoe_lab.engine.engine import Engine
+from zmoe_lab.engine.state import EngineState
+from zmoe_lab.zero.core.all_gather import gather_copy
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
@@ -42,7 +40,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
         raise CheckpointError(f"{path} does not hold what its manifest says: {error!r}") from error
 
 
-def to_file(engine: "Engine", file: Path, exclude_frozen: bool) -> None:
+def to_file(engine: EngineState, file: Path, exclude_frozen: bool) -> None:
     state = from_engine(engine, receiver=0, in_fp32=False, exclude_frozen=exclude_frozen)
     with together(f"save {file.name}"):
         if engine.global_rank != 0:
@@ -61,26 +59,26 @@ def _untied(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def from_engine(
-    engine: "Engine", receiver: int | None, in_fp32: bool = True, exclude_frozen: bool = False
+    engine: EngineState, receiver: int | None, in_fp32: bool = True, exclude_frozen: bool = False
 ) -> dict[str, Any]:
     if receiver is not None and receiver not in range(engine.world_size):
         raise ValueError(f"rank is {receiver!r}, but there are {engine.world_size} ranks.")
     model, state, receives = engine.zero, {}, receiver in (None, engine.global_rank)
     control.assert_ranks_agree("exports the model, which all ranks must do together")
-    model.edits.absorb()
-    model.edits.wait_for_copies()
+    model.absorb_edits()
+    model.wait_for_copies()
     names, buffers = contents.names_of_shards(model), contents.buffers(model)
     # An expert's tensors have other names on other ranks, but the same places in these lists.
     names_by_rank = control.all_gather_json([*names.values(), *([name] for name in buffers)])
 
     def add(position: int, tensor: Tensor, layout: Layout) -> None:
-        row = layout.ep_group()
+        ep_group = layout.ep_group()
         matrix = tensor.reshape(1, -1)
-        if row.size > 1:
-            matrix = matrix.repeat(row.size, 1)
-            collectives.all_gather(matrix, row).wait()
+        if ep_group.size > 1:
+            matrix = matrix.repeat(ep_group.size, 1)
+            collectives.all_gather(matrix, ep_group).wait()
         if receives:
-            for rank, flat in zip(row.ranks, matrix, strict=True):
+            for rank, flat in zip(ep_group.ranks, matrix, strict=True):
                 whole = flat.to("cpu", copy=True).view(tensor.shape)
                 whole = _widened(whole) if in_fp32 else whole
                 state.update(dict.fromkeys(names_by_rank[rank][position], whole))
@@ -88,8 +86,8 @@ def from_engine(
     with torch.no_grad(), engine.accelerator.label("export"):
         for position, shard in enumerate(names):
             if shard.param.requires_grad or not exclude_frozen:
-                piece = shard.weights if in_fp32 else shard.piece
-                add(position, gather_flat(shard, piece, engine.accelerator), shard.layout)
+                chunk = shard.weights if in_fp32 else shard.sharded
+                add(position, gather_copy(shard, chunk, engine.accelerator), shard.layout)
         layouts = module_layouts(model.module)
         for position, (name, value) in enumerate(buffers.items(), len(names)):
             if isinstance(value, Tensor):

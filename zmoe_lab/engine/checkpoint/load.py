@@ -5,7 +5,7 @@ import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +16,8 @@ from zmoe_lab.engine.checkpoint.manifest import CheckpointError
 from zmoe_lab.engine.checkpoint.reader import Reader
 from zmoe_lab.engine.checkpoint.together import together
 from zmoe_lab.engine.checkpoint.training import Wanted
-from zmoe_lab.zero.shard import Shard
-
-if TYPE_CHECKING:
-    from zmoe_lab.engine.engine import Engine
+from zmoe_lab.engine.state import EngineState
+from zmoe_lab.zero.core.shard import Shard
 
 _ACTION = "load the checkpoint, so nothing was changed"
 
@@ -36,7 +34,7 @@ class Staged:
 
 @torch.inference_mode(False)  # the optimizer must be able to update what is loaded
 def load(
-    engine: "Engine", root: Path, tag: str | None, strict: bool, wanted: Wanted
+    engine: EngineState, root: Path, tag: str | None, strict: bool, wanted: Wanted
 ) -> tuple[str | None, dict[str, Any] | None]:
     rank = engine.global_rank
     with together(_ACTION):
@@ -52,7 +50,7 @@ def load(
 
     sources, buffer_names = _match_names(engine, reader, strict)
     with together(_ACTION):
-        engine.zero.edits.absorb()
+        engine.zero.absorb_edits()
         staged = {shard: _stage(engine, reader, shard, name, wanted) for shard, name in sources.items()}
         same_world = reader.world_size == engine.world_size
         buffers = _stage_buffers(engine, reader, buffer_names, rank if same_world else None)
@@ -63,13 +61,12 @@ def load(
         training.rehearse(engine, small, wanted)
 
     _install_buffers(engine, buffers)
-    engine._start_window()  # waiting gradients belong to the weights that are about to go
     _install(engine, staged, wanted)
     training.restore(engine, small, wanted)
     return str(path), client_state
 
 
-def _match_names(engine: "Engine", reader: Reader, strict: bool) -> tuple[dict[Shard, str], list[str]]:
+def _match_names(engine: EngineState, reader: Reader, strict: bool) -> tuple[dict[Shard, str], list[str]]:
     """The saved name of each of this rank's parameters, and the buffers that were saved."""
     saved = reader.manifest
     known = {alias: name for name, entry in saved.parameters.items() for alias in (name, *entry.aliases)}
@@ -100,12 +97,12 @@ def _some(names: set[str]) -> str:
     return ", ".join(sorted(names)[:5]) + (f" (and {len(names) - 5} more)" if len(names) > 5 else "")
 
 
-def _stage(engine: "Engine", reader: Reader, shard: Shard, name: str, wanted: Wanted) -> Staged:
+def _stage(engine: EngineState, reader: Reader, shard: Shard, name: str, wanted: Wanted) -> Staged:
     entry = reader.manifest.parameters[name]
     _check_shape(name, entry.shape, shard.shape)
 
     def read(slot: str) -> Tensor:
-        padding = shard.chunk - (shard.stop - shard.start)
+        padding = shard.chunk_size - (shard.stop - shard.start)
         return reader.elements(name, slot, shard.start, shard.stop, padding)
 
     state = None
@@ -127,7 +124,7 @@ def _stage(engine: "Engine", reader: Reader, shard: Shard, name: str, wanted: Wa
     )
 
 
-def _stage_buffers(engine: "Engine", reader: Reader, names: list[str], rank: int | None) -> dict[str, Any]:
+def _stage_buffers(engine: EngineState, reader: Reader, names: list[str], rank: int | None) -> dict[str, Any]:
     """Ranks may differ in their buffers, as in BatchNorm's statistics, so each takes its own if it can."""
     staged = {name: reader.buffer(name, rank) for name in names}
     for name, buffer in engine.module.named_buffers(remove_duplicate=False):
@@ -141,7 +138,7 @@ def _check_shape(name: str, saved: Any, own: torch.Size) -> None:
         raise CheckpointError(f"{name} was saved with the shape {tuple(saved)}, and now has {tuple(own)}.")
 
 
-def _install_buffers(engine: "Engine", buffers: dict[str, Any]) -> None:
+def _install_buffers(engine: EngineState, buffers: dict[str, Any]) -> None:
     """The model's own code runs here, as `set_extra_state`, and may fail. So it goes first and is undone."""
     before = {
         name: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
@@ -156,15 +153,14 @@ def _install_buffers(engine: "Engine", buffers: dict[str, Any]) -> None:
         raise
 
 
-def _install(engine: "Engine", staged: dict[Shard, Staged], wanted: Wanted) -> None:
-    edits = engine.zero.edits
-    edits.wait_for_copies()
+def _install(engine: EngineState, staged: dict[Shard, Staged], wanted: Wanted) -> None:
+    engine.zero.wait_for_copies()
     for shard, new in staged.items():
         device = shard.weights.device
         shard.pruned = None if new.pruned is None else new.pruned.to(device)
         shard.saliency = None if new.saliency is None else new.saliency.to(device)
-        edits.write(shard, new.weights)
-    edits.publish(list(staged))
+        shard.write(new.weights)
+    engine.zero.publish_edits(list(staged))
 
     if wanted.optimizer and (optimizer := engine.optimizer) is not None:
         for shard, new in staged.items():

@@ -1,16 +1,22 @@
 """The engine's methods for checkpoints. All ranks must call each of them together."""
 
 import os
+from abc import abstractmethod
 from typing import Any
 
 from zmoe_lab import atomic
 from zmoe_lab.engine.checkpoint import export, load, save
 from zmoe_lab.engine.checkpoint.training import Wanted
+from zmoe_lab.engine.state import EngineState
 
 
-class Checkpointing:
+class Checkpointing(EngineState):
+    @abstractmethod
+    def _start_window(self) -> None:
+        """Forget the gradients that have been accumulated."""
+
     def save_checkpoint(
-        self: Any,
+        self,
         save_dir: str | os.PathLike[str],
         tag: str | int | None = None,
         client_state: dict[str, Any] | None = None,
@@ -24,7 +30,7 @@ class Checkpointing:
         return True
 
     def load_checkpoint(
-        self: Any,
+        self,
         load_dir: str | os.PathLike[str],
         tag: str | int | None = None,
         load_module_strict: bool = True,
@@ -42,9 +48,12 @@ class Checkpointing:
             scheduler=load_lr_scheduler_states and not load_module_only and self.lr_scheduler is not None,
         )
         name = None if tag is None else str(tag)
-        return load.load(self, atomic.expand(load_dir), name, load_module_strict, wanted)
+        path, client_state = load.load(self, atomic.expand(load_dir), name, load_module_strict, wanted)
+        if path is not None:
+            self._start_window()  # gradients that were waiting belong to the old weights
+        return path, client_state
 
-    def full_state_dict(self: Any, rank: int | None = None) -> dict[str, Any]:
+    def full_state_dict(self, rank: int | None = None) -> dict[str, Any]:
         """The model as one plain fp32 state dict on the host, with every expert.
 
         With `rank`, only that rank spends the memory, and the others get an empty dict.
@@ -52,7 +61,7 @@ class Checkpointing:
         return export.from_engine(self, rank)
 
     def save_16bit_model(
-        self: Any,
+        self,
         save_dir: str | os.PathLike[str],
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,

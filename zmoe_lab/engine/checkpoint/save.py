@@ -3,7 +3,7 @@
 import json
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -14,13 +14,11 @@ from zmoe_lab.comm import control
 from zmoe_lab.engine.checkpoint import claims, codec, contents, folder, manifest, training
 from zmoe_lab.engine.checkpoint.manifest import CheckpointError
 from zmoe_lab.engine.checkpoint.together import together
-from zmoe_lab.zero.shard import Shard
-
-if TYPE_CHECKING:
-    from zmoe_lab.engine.engine import Engine
+from zmoe_lab.engine.state import EngineState
+from zmoe_lab.zero.core.shard import Shard
 
 
-def save(engine: "Engine", root: Path, tag: str, client_state: dict[str, Any], latest: bool) -> None:
+def save(engine: EngineState, root: Path, tag: str, client_state: dict[str, Any], latest: bool) -> None:
     action, rank = f"save the checkpoint {tag!r}", engine.global_rank
     with together(action):
         if engine.micro or not engine.zero.reducer.is_empty:
@@ -42,17 +40,17 @@ def save(engine: "Engine", root: Path, tag: str, client_state: dict[str, Any], l
     control.assert_ranks_agree(f"waits for rank 0 to tidy up after the checkpoint {tag!r}")
 
 
-def _collect(engine: "Engine", client_state: object) -> tuple[dict[str, Tensor], Any, dict[str, Any]]:
+def _collect(engine: EngineState, client_state: object) -> tuple[dict[str, Tensor], Any, dict[str, Any]]:
     """This rank's tensors on the host, its other state as JSON, and its part of the manifest."""
     model, optimizer = engine.zero, engine.optimizer
-    model.edits.absorb()
-    model.edits.wait_for_copies()
+    model.absorb_edits()
+    model.wait_for_copies()
     groups = [] if optimizer is None else optimizer.param_groups
     group_of = {master: index for index, group in enumerate(groups) for master in group["params"]}
 
     tensors, parameters, scalars = {}, {}, {}
     for shard, (name, *aliases) in contents.names_of_shards(model).items():
-        if not shard.is_first_copy:  # at stage 0, one holder writes for all
+        if not shard.is_first_copy:  # at stage 0, one rank writes for all
             continue
         slots, rest = _slots(engine, shard)
         for slot, chunk in slots.items():
@@ -61,7 +59,7 @@ def _collect(engine: "Engine", client_state: object) -> tuple[dict[str, Tensor],
             scalars[name] = rest
             parameters[name] = {
                 "shape": list(shard.shape), "first": engine.global_rank, "stride": shard.layout.ep_size,
-                "pieces": shard.pieces, "slots": list(slots), "aliases": aliases,
+                "pieces": shard.num_chunks, "slots": list(slots), "aliases": aliases,
                 "group": group_of.get(shard.master),
             }  # fmt: skip
 
@@ -73,7 +71,7 @@ def _collect(engine: "Engine", client_state: object) -> tuple[dict[str, Tensor],
     return tensors, codec.encode(state, tensors), {"parameters": parameters, "buffers": list(buffers)}
 
 
-def _slots(engine: "Engine", shard: Shard) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _slots(engine: EngineState, shard: Shard) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """What has a value per element, and the rest of the optimizer's state, such as its step count."""
     slots = {"weights": shard.weights, "pruned": shard.pruned, "saliency": shard.saliency}
     rest, updater = {}, engine.zero.updater

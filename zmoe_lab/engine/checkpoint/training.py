@@ -3,17 +3,15 @@
 import copy
 import random
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from zmoe_lab.engine.checkpoint.manifest import CheckpointError
+from zmoe_lab.engine.state import EngineState
 from zmoe_lab.optim import CPUAdam
 from zmoe_lab.optim.schedules import set_rates
-
-if TYPE_CHECKING:
-    from zmoe_lab.engine.engine import Engine
 
 # These say how this process runs the optimizer, and may differ when a run resumes with or without offload.
 _OF_THIS_PROCESS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
@@ -29,7 +27,7 @@ class Wanted:
     scheduler: bool
 
 
-def capture(engine: "Engine") -> dict[str, Any]:
+def capture(engine: EngineState) -> dict[str, Any]:
     optimizer, scheduler = engine.optimizer, engine.lr_scheduler
     groups = [] if optimizer is None else optimizer.param_groups
     return {
@@ -49,7 +47,7 @@ def capture(engine: "Engine") -> dict[str, Any]:
     }
 
 
-def rehearse(engine: "Engine", saved: dict[str, Any], wanted: Wanted) -> None:
+def rehearse(engine: EngineState, saved: dict[str, Any], wanted: Wanted) -> None:
     """Raise whatever `restore` would, and change nothing."""
     now = copy.deepcopy(capture(engine))
     for part, flag in (("optimizer", "load_optimizer_states"), ("scheduler", "load_lr_scheduler_states")):
@@ -77,7 +75,7 @@ def rehearse(engine: "Engine", saved: dict[str, Any], wanted: Wanted) -> None:
             group.update(original)
 
 
-def restore(engine: "Engine", saved: dict[str, Any], wanted: Wanted) -> None:
+def restore(engine: EngineState, saved: dict[str, Any], wanted: Wanted) -> None:
     if wanted.progress:
         engine.global_steps, engine.skipped_steps = int(saved["global_steps"]), int(saved["skipped_steps"])
         if saved["random"] is not None:

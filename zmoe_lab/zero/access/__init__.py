@@ -1,0 +1,1 @@
+"""Lets the user read, write and build whole tensors, at any stage."""

@@ -1,0 +1,1 @@
+"""Keeps the ranks in step when their graphs differ, or when the user changes the model."""

@@ -1,0 +1,139 @@
+"""Plan a backward pass so that it cannot deadlock, even if the ranks' graphs differ.
+
+Suppose that rank 1 does not use a parameter between two MoE layers. Rank 0 may then wait for that
+parameter's bucket while rank 1 waits for rank 0 in the next all-to-all, and both wait for ever.
+
+So each rank looks at its autograd graph first, and the ranks compare what they see. Only if their graphs
+match may a rank wait for a bucket while backward is running.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zmoe_lab.comm import control
+from zmoe_lab.comm.all_to_all import AllToAllNode
+from zmoe_lab.zero.consistency.changes import Changes
+from zmoe_lab.zero.core.buckets import BucketRule, plan_buckets
+from zmoe_lab.zero.core.reducer import BackwardPlan, Reducer
+from zmoe_lab.zero.core.shard import Shard
+
+Node = Any  # torch.autograd.graph.Node, whose type hides `_sequence_nr` and `variable`
+_AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+class GraphInfo(NamedTuple):
+    """Autograd numbers its nodes as forward makes them, and backward runs them from the highest down."""
+
+    nodes: list[Node]  # in backward's order
+    # For each gradient, in the order of arrival: its parameter's position among the trained ones, and the
+    # number of the node that completes it.
+    arrivals: dict[int, int]
+    all_to_alls: list[Node]
+    checkpoints: list[Node]  # reentrant activation checkpoints, which hide a graph of their own
+
+
+def inspect_graph(loss: Tensor, trained: Sequence[Shard]) -> GraphInfo:
+    positions = {id(shard.param): position for position, shard in enumerate(trained)}
+    numbers: dict[Node, int] = {}
+    arrivals: dict[int, int] = {}
+    stack: list[Node] = [loss.grad_fn] if loss.grad_fn else []
+    while stack:
+        node = stack.pop()
+        if node in numbers:
+            continue
+        number = numbers[node] = node._sequence_nr()
+        for child, _ in node.next_functions:
+            if type(child) is not _AccumulateGrad:
+                stack += [child] if child is not None else []
+            elif (position := positions.get(id(child.variable))) is not None:
+                arrivals[position] = min(number, arrivals.get(position, number))
+
+    nodes = sorted(numbers, key=numbers.__getitem__, reverse=True)
+    custom: list[Node] = [
+        node for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)
+    ]
+    return GraphInfo(
+        nodes=nodes,
+        arrivals=dict(sorted(arrivals.items(), key=lambda item: item[::-1], reverse=True)),
+        all_to_alls=[node for node in custom if isinstance(node, AllToAllNode)],
+        # Libraries each have their own checkpoint function, and only the name tells them from others.
+        checkpoints=[node for node in custom if "checkpoint" in node.name().lower()],
+    )
+
+
+class BackwardPlanner:
+    def __init__(self, trained: list[Shard], reducer: Reducer, changes: Changes, rule: BucketRule) -> None:
+        self._trained, self._reducer, self._changes, self._rule = trained, reducer, changes, rule
+
+    @contextmanager
+    def plan(self, graph: GraphInfo, gathers: Sequence[int] = ()) -> Iterator[BackwardPlan]:
+        """Backward runs inside. `gathers` are the node numbers at which stage 3 gathers or frees weights."""
+        self._changes.run_user_hooks_first()
+        graphs_match = self._compare_graphs(graph, gathers)
+        if not self._reducer.buckets:
+            self._plan_buckets(graph)
+
+        expected = {self._trained[position] for position in graph.arrivals}
+        if graph.checkpoints:
+            # A reentrant checkpoint hides its parameters from the graph, so expect those of the last pass.
+            # A gradient that was not expected is reduced after backward ends.
+            expected.update(self._reducer.arrived or self._trained)
+
+        if not graphs_match:
+            # NCCL can deadlock if ranks start collectives on several groups in different orders.
+            may_flush = self._reducer.accelerator.backend != "nccl"
+            yield BackwardPlan(expected, flush_when_full=may_flush, may_wait=False)
+            return
+        with ExitStack() as hooks:
+            # What a checkpoint hides may still differ, so after each one the ranks agree on what to flush.
+            for node in graph.checkpoints:
+                hooks.enter_context(node.register_hook(self._flush_what_is_full_everywhere))
+            yield BackwardPlan(expected, flush_when_full=not graph.checkpoints, may_wait=True)
+
+    def _compare_graphs(self, graph: GraphInfo, gathers: Sequence[int]) -> bool:
+        """Whether each gradient arrives between the same two collectives on all ranks.
+
+        It is an error if their all-to-alls differ. To save a round of messages, the same one also shows
+        whether the user has changed something on only some of the ranks.
+        """
+        marks = sorted(
+            [*gathers, *(node._sequence_nr() for node in (*graph.all_to_alls, *graph.checkpoints))]
+        )
+        outline = len(marks), [(which, bisect_right(marks, when)) for which, when in graph.arrivals.items()]
+        facts = self._changes.facts()
+        first = f", first {graph.all_to_alls[0].label}" if graph.all_to_alls else ""
+        outlines, all_facts = control.gather_at(
+            f"starts backward through {len(graph.all_to_alls)} all-to-alls{first}",
+            control.fingerprint(outline),
+            control.fingerprint(facts),
+            key=("backward", [node.number for node in graph.all_to_alls]),
+        )
+        self._changes.conclude(facts, hashes_match=len(set(all_facts)) == 1)
+        return len(set(outlines)) == 1
+
+    def _plan_buckets(self, graph: GraphInfo) -> None:
+        """All ranks pack their buckets once, in the order of rank 0's first backward pass."""
+        seen = [] if graph.checkpoints else graph.arrivals
+        last_built_first = reversed(range(len(self._trained)))  # a guess, for those that the graph lacks
+        order = control.all_gather_ints(list(dict.fromkeys([*seen, *last_built_first])))[0]
+        shards = [self._trained[position] for position in order]
+        self._reducer.set_buckets(plan_buckets(shards, self._reducer.settings.reduce_bucket_size, self._rule))
+
+    def _flush_what_is_full_everywhere(self, *_: object) -> None:
+        reducer = self._reducer
+        incomplete = control.on_any_rank([bool(reducer.missing[bucket]) for bucket in reducer.buckets])
+        reducer.flush_in_order(lambda bucket: not incomplete[bucket.number])
+
+    def reduce_late_gradients(self) -> None:
+        """A reentrant checkpoint can produce a gradient whose bucket has been flushed. Flush that again."""
+        reducer = self._reducer
+        (late,) = control.gather_at("finishes backward", len(reducer.filling))
+        if any(late):
+            refilled = control.on_any_rank([bucket in reducer.filling for bucket in reducer.buckets])
+            reducer.flush_and_wait(compress(reducer.buckets, refilled), "late gradient")

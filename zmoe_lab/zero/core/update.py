@@ -1,0 +1,107 @@
+"""The optimizer step on one rank's chunks.
+
+Any element-wise optimizer works unchanged. It is handed the fp32 masters of this rank's chunks in place of
+the parameters. It makes its state to match them, so that state is sharded too, and on the host under offload.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zmoe_lab.device import Accelerator
+from zmoe_lab.optim import CPUAdam
+from zmoe_lab.zero.core.shard import Shard, copy_of
+from zmoe_lab.zero.settings import ZeroSettings
+
+# For `lab`'s modelled clock: how often Adam reads or writes an fp32 array. A fused kernel reads the weight,
+# the gradient and two moments and writes three of them; torch's default makes a pass for each operation.
+_FUSED_PASSES, _UNFUSED_PASSES = 7, 22
+
+
+class Updater:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        shard_of: dict[int, Shard],
+        settings: ZeroSettings,
+        accelerator: Accelerator,
+    ) -> None:
+        self.optimizer, self._accelerator = optimizer, accelerator
+        self._on_host = settings.offload_optimizer and accelerator.device.type != "cpu"
+        self.masters: dict[Shard, Tensor] = {}
+        for group in optimizer.param_groups:
+            shards = [shard_of[id(param)] for param in group["params"]]
+            if "param_names" in group:
+                group["param_names"] = [shard.name for shard in shards if shard.param.requires_grad]
+            group["params"] = [self._make_master(shard) for shard in shards if shard.param.requires_grad]
+            for shard in shards:  # a frozen one may have left full-sized initial state behind
+                optimizer.state.pop(shard.param, None)
+
+    def _make_master(self, shard: Shard) -> Tensor:
+        def beside_the_optimizer(dtype: torch.dtype) -> Tensor:
+            """`shard.sharded` itself if it has that place and type, and otherwise a copy."""
+            on_cpu = self._on_host or self._accelerator.device.type == "cpu"
+            if (shard.sharded.is_cpu, shard.dtype) == (on_cpu, dtype):
+                return shard.sharded
+            return copy_of(shard.sharded, dtype, self._on_host, self._accelerator)
+
+        master = self.masters[shard] = shard.master = beside_the_optimizer(torch.float32)
+        if shard.dtype != torch.float32:
+            shard.rounded = beside_the_optimizer(shard.dtype)
+        for key, value in self.optimizer.state.pop(shard.param, {}).items():  # Adagrad starts with some
+            if isinstance(value, Tensor) and key != "step" and value.shape == shard.shape:
+                value = shard.padded(value)[shard.index].to(master, copy=True)
+            self.optimizer.state[master][key] = value
+        return master
+
+    def step(self, shards: Sequence[Shard], grad_scale: float) -> None:
+        """Update the masters of `shards` with `grad_scale` times their gradients, and round them."""
+        grads = {self.masters[shard]: shard.grad for shard in shards if shard.grad is not None}
+        rounded = {master: s.rounded for s, master in self.masters.items() if s.rounded is not None}
+        if not self._on_host:
+            self._apply(grads, grad_scale, rounded)
+            return
+        # Under offload the same work is done by the host, and `lab` checks and times that.
+        self._accelerator.check_host_access([*grads, *grads.values(), *rounded.values()], write=True)
+        fused = isinstance(self.optimizer, CPUAdam) or self.optimizer.defaults.get("fused")
+        nbytes = (_FUSED_PASSES if fused else _UNFUSED_PASSES) * sum(master.nbytes for master in grads)
+        with self._accelerator.host_work(type(self.optimizer).__name__, nbytes):
+            self._apply(grads, grad_scale, rounded)
+
+    def _apply(self, grads: dict[Tensor, Tensor], grad_scale: float, rounded: dict[Tensor, Tensor]) -> None:
+        """This is where gradients are clipped and applied: `grad_scale` holds the clip factor."""
+        if isinstance(self.optimizer, CPUAdam):  # its kernel does all of the below in one pass
+            self.optimizer.step(grads=grads, grad_scale=grad_scale, copies=rounded)
+            return
+        in_fp32 = [grad.float() for grad in grads.values()]
+        if in_fp32 and grad_scale != 1:
+            torch._foreach_mul_(in_fp32, grad_scale)
+        for master, grad in zip(grads, in_fp32, strict=True):
+            master.grad = grad
+        self.optimizer.step()
+        for master in grads:
+            master.grad = None
+        if rounded:
+            torch._foreach_copy_(list(rounded.values()), list(rounded))
+
+    def chunked_state(self, shard: Shard) -> dict[str, Tensor]:
+        """The optimizer's state that has a value per element: the moments, but not the step count."""
+        master = self.masters[shard]
+        return {
+            key: value
+            for key, value in self.optimizer.state.get(master, {}).items()
+            if isinstance(value, Tensor) and key != "step" and value.shape == master.shape
+        }
+
+
+def copy_to_working_weights(shards: Sequence[Shard], accelerator: Accelerator) -> None:
+    """With offload, new weights must cross between host and device. Otherwise they are in place already."""
+    last_copy = None
+    for shard in shards:
+        source = shard.weights if shard.rounded is None else shard.rounded
+        if source is not shard.sharded:
+            last_copy = accelerator.copy_async(shard.sharded, source)
+    if last_copy is not None:
+        last_copy.wait()

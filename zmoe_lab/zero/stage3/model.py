@@ -1,0 +1,71 @@
+"""Stage 3: a rank keeps only its chunk of the weights, and gathers the rest while a module needs them.
+
+forward.py      hooks that unshard a module's parameters before its call, and reshard them after it
+backward.py     does the same during backward, by going through the recorded calls in reverse
+coordinator.py  decides what to gather, prefetch, keep and free
+gatherer.py     carries that out
+placeholder.py  what a parameter is in the meantime; `views.py` protects views of it
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+
+from zmoe_lab.zero.consistency.backward import GraphInfo
+from zmoe_lab.zero.core.reducer import BackwardPlan
+from zmoe_lab.zero.core.shard import Shard
+from zmoe_lab.zero.model import ShardedModel
+from zmoe_lab.zero.stage3.backward import BackwardGathers
+from zmoe_lab.zero.stage3.forward import ForwardHooks
+
+
+class Stage3Model(ShardedModel):
+    def _install(self, shards: Iterable[Shard]) -> Iterator[Shard]:
+        self._forward = ForwardHooks(self)
+        self.coordinator = self._forward.coordinator
+        for shard in shards:
+            if not shard.persistent:
+                self.coordinator.add(shard)
+            yield shard
+        self.handles += self._forward.register(self.module)
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._forward.end_open_calls()
+
+    @contextmanager
+    def _plan_backward(self, graph: GraphInfo) -> Iterator[BackwardPlan]:
+        gathers = BackwardGathers(self._forward.order, graph, self.coordinator)
+        with (
+            closing(gathers),
+            self.planner.plan(graph, gathers.node_numbers) as plan,
+            self._forward.recomputing(gathers.recomputed),
+        ):
+            gathers.checks_ranks = bool(graph.checkpoints) or not plan.may_wait
+            yield plan
+            gathers.finish()
+
+    def _to_gather(self, updated: Sequence[Shard]) -> Sequence[Shard]:
+        """The others are gathered when they are next used, so any old copy of them must go."""
+        self.coordinator.reshard_unused(kept_too=True)
+        in_use = [shard for shard in updated if self.coordinator.is_in_use(shard)]
+        for shard in in_use:
+            shard.unsharded[shard.index].copy_(shard.sharded)
+        return [*(shard for shard in updated if shard.persistent), *in_use]
+
+    def start_window(self) -> None:
+        super().start_window()
+        self._forward.order.clear()
+
+    def unsharded(self, shards: Sequence[Shard]) -> AbstractContextManager[None]:
+        sharded = [shard for shard in dict.fromkeys(shards) if not shard.persistent]
+        return self._forward.user_call(sharded) if sharded else nullcontext()
+
+    def keep_unsharded(self, shard: Shard) -> None:
+        if not shard.persistent:
+            self.coordinator.unshard([shard])
+
+    def gathered_bytes(self) -> int:
+        return self.coordinator.gatherer.live_bytes
