@@ -46,7 +46,7 @@ def files_of_two_steps(stage, extra):
 def test_stage_0_runs_in_twelve_files_which_the_architecture_page_names(ranks, device, extra):
     files = set().union(*ranks(2, device).run(files_of_two_steps, 0, extra))
     assert "zero/core/reducer.py" in files
-    assert len(files) <= 12, sorted(files)
+    assert len(files) <= 12, " ".join(sorted(files))
     page = (PACKAGE.parent / "docs" / "architecture.md").read_text()
     assert not [file for file in files if file not in page]
 
