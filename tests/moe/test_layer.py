@@ -1,6 +1,7 @@
 """The MoE layer on its own, in this process."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -12,8 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 import zmoe_lab as zl
 from tests.engine import reference
+from zmoe_lab.comm import Layout
 from zmoe_lab.events import Hooks
 from zmoe_lab.moe import gate
+from zmoe_lab.moe.dispatcher import Dispatcher
+from zmoe_lab.moe.router import Routing
 
 WIDTH = reference.WIDTH
 
@@ -145,6 +149,45 @@ def test_routing_is_counted_once_under_activation_checkpointing(reentrant):
     assert len(seen) == 1
     copy.deepcopy(moe)(tokens(8))
     assert len(seen) == 1
+
+
+def test_settings_can_be_changed_on_the_layer_and_on_its_copies():
+    moe, x = layer(), tokens(16)
+    settings = {"k": 2, "capacity_factor": 0.5}
+    for other in (copy.deepcopy(moe), pickle.loads(pickle.dumps(moe))):
+        other.k, other.capacity_factor = settings.values()
+        assert (other.k, other.capacity_factor, moe.k) == (2, 0.5, 1)
+        assert torch.equal(other(x)[0], layer(**settings)(x)[0])
+        other.drop_tokens = False
+        assert torch.equal(other(x)[0], layer(k=2, drop_tokens=False)(x)[0])
+
+
+def test_the_gate_can_be_wrapped_as_an_adapter_would():
+    moe, x = layer(k=2), tokens(16)
+    moe.gate = nn.Sequential(moe.gate)
+    assert torch.equal(moe(x)[0], layer(k=2)(x)[0])
+
+
+def dispatch_to_stacked_experts():
+    rank = torch.distributed.get_rank()
+    stacked_EHH = tokens(4 * WIDTH, seed=9).view(4, WIDTH, WIDTH).to("lab")
+    tokens_TH = tokens(5 + 3 * rank, seed=rank).to("lab").requires_grad_()
+    weights_TK, experts_TK = tokens_TH[:, :3].softmax(dim=1).topk(2)  # expert 3 gets nothing
+
+    dispatcher = Dispatcher(Routing(experts_TK, weights_TK), 4, Layout("expert", 2).ep_group(), "stacked")
+    inputs = dispatcher.dispatch(tokens_TH)
+    output = dispatcher.combine([rows @ stacked_EHH[2 * rank + e] for e, rows in enumerate(inputs)])
+
+    expected = torch.einsum("th,tkhg,tk->tg", tokens_TH, stacked_EHH[experts_TK], weights_TK)
+    torch.testing.assert_close(output, expected)
+    gradients = [torch.autograd.grad(y.sum(), tokens_TH, retain_graph=True) for y in (output, expected)]
+    torch.testing.assert_close(*gradients)
+    return [len(rows) for rows in inputs], experts_TK.flatten().bincount(minlength=4)
+
+
+def test_the_dispatcher_needs_neither_our_router_nor_our_experts(ranks):
+    (low, chosen_0), (high, chosen_1) = ranks(2).run(dispatch_to_stacked_experts)
+    assert low + high == (chosen_0 + chosen_1).tolist()
 
 
 def expert_keys():

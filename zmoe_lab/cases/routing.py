@@ -1,7 +1,6 @@
 """Faults in and around the MoE layer."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -53,11 +52,8 @@ def starve_one_expert(engine: Engine) -> None:
 
 
 class ExpertsThatSkip(Experts):
-    def __iter__(self) -> Iterator[Any]:
-        def call(expert: nn.Module, tokens: Tensor) -> Tensor:
-            return expert(tokens) if len(tokens) else tokens
-
-        return (partial(call, expert) for expert in super().__iter__())
+    def forward(self, inputs: Sequence[Tensor], layer_name: str) -> list[Tensor]:
+        return [expert(rows) if len(rows) else rows for expert, rows in zip(self, inputs, strict=True)]
 
 
 def skip_idle_experts(engine: Engine) -> None:

@@ -1,4 +1,4 @@
-"""Mixture of experts: the gate chooses, dispatch carries tokens there and back, the layer joins them."""
+"""Mixture of experts: a router chooses, a dispatcher moves the tokens, and the experts compute."""
 
 from zmoe_lab.moe.layer import MoE
 from zmoe_lab.moe.utils import split_params_into_different_moe_groups_for_optimizer

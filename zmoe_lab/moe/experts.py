@@ -1,19 +1,32 @@
 """The experts that live on this rank, named by their index in the whole layer."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from zmoe_lab.comm import ExpertContainer, Group, world
+from zmoe_lab.comm import ExpertContainer, world
+
+
+def run_expert(expert: nn.Module, tokens: Tensor, layer_name: str) -> Tensor:
+    result = expert(tokens)
+    if isinstance(result, tuple):  # Megatron's layers also return their bias
+        result = result[0]
+    if not isinstance(result, Tensor) or result.shape != tokens.shape:
+        raise ValueError(
+            f"An expert of {layer_name} must return a tensor shaped like its input, {tokens.shape}, "
+            f"but it returned a {getattr(result, 'shape', type(result).__name__)}."
+        )
+    return result
 
 
 class Experts(ExpertContainer):
+    """One module per expert. Only this class knows that: the dispatcher deals in tokens alone."""
+
     def __init__(self, expert: nn.Module, num_experts: int, ep_size: int) -> None:
         super().__init__(ep_size)
         self.num_experts = num_experts
-        self._own_layout = self.layout  # a layer around this one may spread its weights further
         local = num_experts // ep_size
         first = world.rank() % ep_size * local
         self.indices = range(first, first + local)
@@ -21,6 +34,10 @@ class Experts(ExpertContainer):
             self.add_module(str(index), copy.deepcopy(expert))
         if ep_size > 1:
             self._spread_inner_layers()
+
+    def forward(self, inputs: Sequence[Tensor], layer_name: str) -> list[Tensor]:
+        """Run each local expert on its tokens. One with none runs too, so all ranks build the same graph."""
+        return [run_expert(expert, tokens, layer_name) for expert, tokens in zip(self, inputs, strict=True)]
 
     def _spread_inner_layers(self) -> None:
         """An MoE layer inside an expert lives only on the ranks that hold that expert."""
@@ -32,10 +49,6 @@ class Experts(ExpertContainer):
                         "Use ep_size=1 for one of them."
                     )
                 inner.layout = self.layout
-
-    def ep_group(self) -> Group:
-        """The ranks that trade tokens for this layer."""
-        return self._own_layout.ep_group()
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -1,4 +1,4 @@
-"""The gate: which experts a token goes to, with what weight, and whether there is room for it.
+"""The rules of routing: which experts a token goes to, with what weight, and whether there is room for it.
 
 Shape suffixes: T tokens, E experts, K choices per token, H hidden size, N = T * K choices.
 The built-in gate never makes the host wait: every shape is known without reading the device.
@@ -8,21 +8,10 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 # (logits_TE, k, capacity) -> (experts_TK, weights_TK, kept_TK). A capacity of None keeps everything.
 GateFunction = Callable[[Tensor, int, int | None], tuple[Tensor, Tensor, Tensor]]
-
-
-class Router(nn.Linear):
-    """Scores each token for each expert, in fp32: 16-bit logits tie too often."""
-
-    def __init__(self, hidden_size: int, num_experts: int) -> None:
-        super().__init__(hidden_size, num_experts, bias=False)
-
-    def forward(self, input: Tensor) -> Tensor:
-        with torch.autocast(input.device.type, enabled=False):
-            return nn.functional.linear(input.float(), self.weight.float())
 
 
 def expert_capacity(tokens: int, experts: int, k: int, factor: float, minimum: int) -> int:
@@ -35,7 +24,6 @@ def top_k_gate(
     logits_TE: Tensor,
     k: int,
     capacity: int | None,
-    *,
     experts_TK: Tensor | None = None,
     used_T: Tensor | None = None,
     shuffle: bool = False,
@@ -55,22 +43,8 @@ def top_k_gate(
     return experts_TK, weights_TK, kept_TK
 
 
-def without_padding(
-    gate: GateFunction, logits_TE: Tensor, k: int, capacity: int | None, used_T: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Show a user's gate only the U real tokens. It knows no mask, and would give slots to the padding."""
-    if used_T is None:
-        return gate(logits_TE, k, capacity)
-    rows_U = used_T.nonzero().squeeze(1)  # the host waits here, to learn how many there are
-    results_UK = (gate if len(rows_U) else top_k_gate)(logits_TE[rows_U], k, capacity)
-    experts_TK, weights_TK, kept_TK = (
-        part.new_zeros(len(logits_TE), k).index_put((rows_U,), part) for part in results_UK
-    )
-    return experts_TK, weights_TK, kept_TK
-
-
 def _arrival(experts_TK: Tensor, wanted_TK: Tensor, num_experts: int, shuffle: bool) -> Tensor:
-    """Each choice's place in its expert's queue. Whoever comes after the capacity is dropped."""
+    """Each choice's place in its expert's queue. A choice whose place is past the capacity is dropped."""
     tokens, k = experts_TK.shape
     if shuffle:  # random token selection: otherwise the end of the batch is always what gets dropped
         order_T = torch.rand(tokens, device=experts_TK.device).argsort()
@@ -84,16 +58,17 @@ def _arrival(experts_TK: Tensor, wanted_TK: Tensor, num_experts: int, shuffle: b
 def queue_places(experts: Tensor, queueing: Tensor, num_experts: int) -> Tensor:
     """For each entry, in row-major order, how many earlier `queueing` entries name the same expert."""
     experts_1N = experts.reshape(1, -1)
-    counts_EN = _names(experts, queueing, num_experts).cumsum(dim=1)
+    counts_EN = _one_hot(experts, queueing, num_experts).cumsum(dim=1)
     return counts_EN.gather(0, experts_1N).view(experts.shape) - 1
 
 
 def count_choices(experts: Tensor, counted: Tensor, num_experts: int) -> Tensor:
     """How many `counted` entries name each expert. (`bincount` would make the host wait.)"""
-    return _names(experts, counted, num_experts).sum(dim=1)
+    return _one_hot(experts, counted, num_experts).sum(dim=1)
 
 
-def _names(experts: Tensor, counted: Tensor, num_experts: int) -> Tensor:
+def _one_hot(experts: Tensor, counted: Tensor, num_experts: int) -> Tensor:
+    """An [E, N] mask, which is True where a `counted` entry names that expert."""
     all_E1 = torch.arange(num_experts, device=experts.device)[:, None]
     return (experts.reshape(1, -1) == all_E1) & counted.reshape(1, -1)
 
@@ -120,6 +95,6 @@ def sample_experts(logits_TE: Tensor, k: int) -> Tensor:
     return torch.cat([best_TK, drawn_T1], dim=1)
 
 
-def jitter(tokens_TH: Tensor, spread: float = 0.01) -> Tensor:
-    """Scale the router's input a little at random, so that near ties get explored."""
-    return tokens_TH * torch.empty_like(tokens_TH, dtype=torch.float32).uniform_(1 - spread, 1 + spread)
+def jitter(tokens_TH: Tensor) -> Tensor:
+    """Scale the router's input by up to 1% at random, so that near ties get explored."""
+    return tokens_TH * torch.empty_like(tokens_TH, dtype=torch.float32).uniform_(0.99, 1.01)

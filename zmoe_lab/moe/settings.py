@@ -11,8 +11,8 @@ from zmoe_lab.comm import world
 
 def check_sizes(hidden_size: Any, expert: Any, num_experts: Any, ep_size: Any, k: Any) -> None:
     ranks = world.size()
-    _check_whole("hidden_size", hidden_size, 1, example=64)
-    _check_whole("num_experts", num_experts, 1, example=ranks)
+    _check_integer("hidden_size", hidden_size, 1, example=64)
+    _check_integer("num_experts", num_experts, 1, example=ranks)
     if not isinstance(expert, nn.Module) or isinstance(expert, nn.ModuleList):
         raise TypeError(
             f"expert is a {type(expert).__name__}, but it must be one nn.Module, which the layer copies "
@@ -29,19 +29,20 @@ def check_sizes(hidden_size: Any, expert: Any, num_experts: Any, ep_size: Any, k
 
 
 def check_routing(capacity_factor: Any, eval_capacity_factor: Any, min_capacity: Any, policy: Any) -> None:
-    for name, factor in (
-        ("capacity_factor", capacity_factor),
-        ("eval_capacity_factor", eval_capacity_factor),
-    ):
-        if not isinstance(factor, Real) or not 0 < float(factor) < math.inf:
-            raise ValueError(
-                f"{name} is {factor!r}; use a finite, positive one such as 1.0, or drop_tokens=False."
-            )
-    _check_whole("min_capacity", min_capacity, 0, example=4)
+    _check_factor("capacity_factor", capacity_factor)
+    _check_factor("eval_capacity_factor", eval_capacity_factor)
+    _check_integer("min_capacity", min_capacity, 0, example=4)
     if policy not in (None, "None", "Jitter", "RSample"):
         raise ValueError(f"noisy_gate_policy is {policy!r}; use None, 'Jitter' or 'RSample'.")
 
 
-def _check_whole(name: str, value: Any, least: int, example: int) -> None:
+def _check_factor(name: str, value: Any) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(
+            f"{name} is {value!r}; use a finite, positive one such as 1.0, or drop_tokens=False."
+        )
+
+
+def _check_integer(name: str, value: Any, least: int, example: int) -> None:
     if not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} is {value!r}; use a whole number from {least} up, such as {example}.")
