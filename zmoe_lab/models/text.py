@@ -37,7 +37,7 @@ class Text:
     def batches(
         self, count: int, size: int = 8, context: int = 64, seed: int = 0, held_out: bool = False
     ) -> list[Tensor]:
-        """`count` host tensors of shape [size, context + 1], from random places. Each rank gets others."""
+        """`count` host tensors of shape [size, context + 1], from random places. They differ by rank."""
         ids = self._ids[self._split :] if held_out else self._ids[: self._split]
         if len(ids) <= context:
             needed = int((context + 1) / _HELD_OUT_SHARE)

@@ -1,4 +1,4 @@
-"""The host's optimizer, learning-rate schedules and the loss scale."""
+"""CPUAdam, learning-rate schedules and the loss scale."""
 
 from zmoe_lab.optim.cpu_adam import CPUAdam
 from zmoe_lab.optim.kernels import squared_norm

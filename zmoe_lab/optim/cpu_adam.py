@@ -16,7 +16,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # the last one only with
 class CPUAdam(torch.optim.Optimizer):
     """Takes `DeepSpeedCPUAdam`'s arguments, and keeps its state as `torch.optim.AdamW` does.
 
-    `adamw_mode` takes weight decay off the weight (AdamW); without it, decay joins the gradient (Adam).
+    `adamw_mode` subtracts the decay from the weight (AdamW); without it, it is added to the gradient (Adam).
     The state of a 16-bit parameter is fp32, or with `fp32_optimizer_states=False` of the parameter's type.
     """
 
@@ -69,7 +69,7 @@ class CPUAdam(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch rounds the moments to their parameter's type, so those of a 16-bit one are taken again."""
+        """torch rounds loaded moments to their parameter's type, so copy fp32 moments again, unrounded."""
         super().load_state_dict(state_dict)
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for param, key in zip(group["params"], saved_group["params"], strict=True):
@@ -78,7 +78,7 @@ class CPUAdam(torch.optim.Optimizer):
                     self.state[param][name] = saved[name].to(param.device, dtype, copy=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """`load_state_dict` ends here. Other Adams lack some settings, and count steps in other types."""
+        """`load_state_dict` calls this. Another Adam's state may lack settings, or count in another type."""
         super().__setstate__(state)
         for group in self.param_groups:
             for name, value in self.defaults.items():

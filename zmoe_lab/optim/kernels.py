@@ -1,4 +1,4 @@
-"""The door to the C code in csrc/, and the same arithmetic in torch for an install with no compiler.
+"""Calls to the C code in csrc/, and the same arithmetic in torch for an install with no compiler.
 
 C trusts the addresses that it gets, so every tensor passes `check` first.
 """
@@ -67,7 +67,7 @@ def fastest() -> str:
 
 
 def check(tensor: Tensor, what: str, dtypes: tuple[torch.dtype, ...], numel: int | None = None) -> None:
-    """Raises unless `tensor` is a plain run of numbers in host memory."""
+    """Raises unless `tensor` is dense, contiguous, in host memory and of one of `dtypes`."""
     if tensor.dtype not in dtypes:
         raise TypeError(f"{what} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
     if not tensor.is_cpu:
@@ -128,7 +128,8 @@ def _adam_in_fp32(tasks: Sequence[Task], kernel: str) -> None:
     ]
     if lib.zl_adam(AVAILABLE.index(kernel), torch.get_num_threads(), rows, len(rows)):
         raise MemoryError("no memory left to plan CPUAdam's step")
-    # Autograd cannot see what C wrote. Told of it, it refuses a backward through the old weights.
+    # Autograd cannot see what C wrote. With the versions raised, it refuses a backward pass that needs
+    # the old weights, as it does after any in-place change.
     written = [task.weight for task in tasks] + [task.copy for task in tasks if task.copy is not None]
     torch.autograd.graph.increment_version(written)
 

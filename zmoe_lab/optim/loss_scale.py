@@ -1,14 +1,14 @@
-"""The factor that lifts fp16 gradients out of the range where they round to zero."""
+"""The loss scale: a factor on the loss that keeps small fp16 gradients from rounding to zero."""
 
 from collections.abc import Mapping
 from typing import Any
 
 
 class LossScaler:
-    """A dynamic scale halves when gradients overflow, and doubles after a calm `window` of steps.
+    """A dynamic scale halves when gradients overflow, and doubles after `window` steps with no overflow.
 
-    Only the `hysteresis`-th overflow halves it, and each one after that. The allowance comes back when
-    the scale doubles or, with `consecutive_hysteresis`, after any good step.
+    The first `hysteresis` - 1 overflows leave the scale as it is, and each later one halves it. That count
+    starts again when the scale doubles or, with `consecutive_hysteresis`, after any step with no overflow.
     """
 
     def __init__(
@@ -20,8 +20,6 @@ class LossScaler:
         consecutive_hysteresis: bool = False,
         minimum: float = 1.0,
     ) -> None:
-        if not (initial > 0 and minimum > 0 and window >= 1):
-            raise ValueError(f"Loss scaling needs positive values, not {initial=}, {minimum=}, {window=}")
         self.scale = float(initial)
         self.dynamic = dynamic
         self.window = window
@@ -32,13 +30,13 @@ class LossScaler:
         self._good_steps = 0  # since the last overflow
 
     def update(self, overflow: bool) -> None:
-        """Call once per optimizer step, skipped or not, with the same answer on every rank."""
+        """Call once per optimizer step, skipped or not, with the same `overflow` on every rank."""
         if not self.dynamic:
             return
         if overflow:
             self._back_off()
             return
-        # The step that follows an overflow opens the window and does not count, as in DeepSpeed.
+        # As in DeepSpeed, the first good step after an overflow does not count towards the window.
         window_is_full = self._good_steps > 0 and self._good_steps % self.window == 0
         if window_is_full:
             self.scale *= 2

@@ -16,7 +16,7 @@ PerGroup = float | Sequence[float]  # one value for all parameter groups, or one
 
 
 class Schedule:
-    """Sets each group's rate from the counter alone, so the counter is all that there is to save."""
+    """Sets each group's rate from the counter alone, so only the counter needs saving."""
 
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
         self.optimizer = optimizer
@@ -55,8 +55,7 @@ class WarmupLR(Schedule):
     ) -> None:
         if warmup_type not in ("log", "linear"):
             raise ValueError(f"warmup_type must be 'log' or 'linear', not {warmup_type!r}")
-        if warmup_num_steps < 1:
-            raise ValueError(f"warmup_num_steps must be 1 or more, not {warmup_num_steps}")
+        _check_at_least(1, warmup_num_steps=warmup_num_steps)
         if warmup_max_lr is None:
             warmup_max_lr = _rates(optimizer)
         self.lows = _per_group(optimizer, warmup_min_lr, "warmup_min_lr")
@@ -147,14 +146,8 @@ class OneCycle(Schedule):
         decay_mom_rate: float = 0.0,
         last_batch_iteration: int = -1,
     ) -> None:
-        if cycle_first_step_size < 1:
-            raise ValueError(f"cycle_first_step_size must be 1 or more, not {cycle_first_step_size}")
-        for name, size in (
-            ("cycle_second_step_size", cycle_second_step_size),
-            ("decay_step_size", decay_step_size),
-        ):
-            if size is not None and size < 0:
-                raise ValueError(f"{name} must be 0 or more, not {size}")
+        _check_at_least(1, cycle_first_step_size=cycle_first_step_size)
+        _check_at_least(0, cycle_second_step_size=cycle_second_step_size, decay_step_size=decay_step_size)
         self.lows = _per_group(optimizer, cycle_min_lr, "cycle_min_lr")
         self.highs = _per_group(optimizer, cycle_max_lr, "cycle_max_lr")
         self.low_momenta = _per_group(optimizer, cycle_min_mom, "cycle_min_mom")
@@ -189,11 +182,12 @@ class OneCycle(Schedule):
             height = 1.0  # DeepSpeed takes the very first step at the lowest momentum
         momenta = _between(self.high_momenta, self.low_momenta, height)
         for group, beta1 in zip(self.optimizer.param_groups, momenta, strict=True):
-            # It also replaces the optimizer's beta2.
+            # As in DeepSpeed, beta2 becomes 0.99, whatever the optimizer had.
             group["betas"] = (beta1 * (1 + self.momentum_decay * intervals), 0.99)
 
 
-# Every schedule that a config can name. torch's are those that take plain numbers and a bare `step()`.
+# Every schedule that a config can name. Of torch's, these are the ones whose arguments are plain
+# numbers and whose `step` takes none.
 SCHEDULERS: dict[str, Callable[..., Any]] = {
     schedule.__name__: schedule
     for schedule in (
@@ -229,6 +223,12 @@ def set_rates(optimizer: Optimizer, rates: Sequence[float | Tensor]) -> None:
             group["lr"].fill_(lr)
         else:  # groups share the optimizer's default tensor, which cannot hold two rates
             group["lr"] = torch.full_like(group["lr"], lr)
+
+
+def _check_at_least(least: int, **settings: int | None) -> None:
+    for name, value in settings.items():
+        if value is not None and value < least:
+            raise ValueError(f"{name} must be {least} or more, not {value}")
 
 
 def _rates(optimizer: Optimizer) -> list[float]:
