@@ -28,7 +28,7 @@ text
 # | Idea | In one sentence | Lesson |
 # |---|---|---|
 # | **ZeRO** | Each rank keeps only a slice of the gradients and of the optimizer's state | 3 |
-# | **Mixture of experts** (MoE) | A layer has several small networks, spread over the ranks, and each token visits only some | 5 |
+# | **Mixture of experts** (MoE) | A layer has several small networks, spread over the ranks, and each token goes to only some | 5 |
 # | **Offload** | The optimizer runs on the CPU, where memory is plentiful | 8 |
 #
 # The config is in DeepSpeed's format, so what you learn here carries over.

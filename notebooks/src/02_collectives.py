@@ -210,7 +210,7 @@ course.source("all_reduce")
 # %% [markdown]
 # ## What to keep
 #
-# - Ranks share nothing. They run the same program and meet in collectives.
+# - Ranks share nothing. They run the same program, and exchange data only in collectives.
 # - A missing collective on **all** ranks is silently wrong. A missing collective on **some** ranks hangs.
 # - All-reduce = reduce-scatter + all-gather.
 #

@@ -61,14 +61,14 @@ course.say(f"""
 #
 # That repetition is the waste that **ZeRO**, the Zero Redundancy Optimizer, removes. Each parameter is
 # flattened and cut into equal chunks, and each rank **owns** one chunk, its **shard**. The stages differ in
-# what a rank keeps beyond its own chunk.
+# what a rank keeps beyond its own shard.
 #
 # | Stage | Weights | Gradients | Optimizer state |
 # |---|---|---|---|
-# | 0 | whole | whole | whole |
-# | 1 | whole | whole | **own chunk** |
-# | 2 | whole | **own chunk** | **own chunk** |
-# | 3 | **own chunk** | **own chunk** | **own chunk** |
+# | 0 | unsharded | unsharded | unsharded |
+# | 1 | unsharded | unsharded | **own shard** |
+# | 2 | unsharded | **own shard** | **own shard** |
+# | 3 | **own shard** | **own shard** | **own shard** |
 #
 # Adam treats each element by itself, so it does not mind being given only some of them. The arithmetic is the
 # same at every stage.
@@ -103,7 +103,7 @@ axes.invert_yaxis()
 #     elements   0 1 2 | 3 4 5 | 6 7 8 | 9 . .
 #     owner        0       1       2       3        rank 3 owns (start, stop) = (9, 10)
 #
-# Your answer is held against every shard of a real engine.
+# Your answer is compared with every shard of a real engine.
 
 
 # %%

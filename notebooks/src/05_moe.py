@@ -80,11 +80,12 @@ course.check("capacity", capacity)
 #
 # | | holds experts 0 and 1 | holds experts 2 and 3 |
 # |---|---|---|
-# | **a row trades tokens** | rank 0 | rank 1 |
-# | **a row trades tokens** | rank 2 | rank 3 |
+# | **expert-parallel group** | rank 0 | rank 1 |
+# | **expert-parallel group** | rank 2 | rank 3 |
 #
-# The weights stay where they are and the tokens travel, by all-to-all. The ranks of a column are the **holders**
-# of the same experts. Everything that is not an expert is **dense**, and all ranks hold it.
+# The weights stay where they are. The layer's **dispatcher** sends the tokens, by all-to-all, between the ranks of
+# a row: an **expert-parallel group**. The ranks of a column have the same experts, and are those experts'
+# **data-parallel group**. Everything that is not an expert is **dense**, and its data-parallel group is all the ranks.
 #
 # > **Predict.** How many all-to-alls does one MoE layer need in one training step?
 
@@ -118,7 +119,7 @@ calls = run.trace.collectives.query("rank == 0 and op in ['all_to_all', 'reduce_
 calls[["phase", "op", "label", "group_ranks"]]
 
 # %% [markdown]
-# Four: out and back in forward, and the same way in reverse for the gradients. See, too, that rank 0 trades
+# Four: out and back in forward, and the same way in reverse for the gradients. See, too, that rank 0 exchanges
 # tokens with its row, but sums its experts' gradients with its column. Lesson 6 turns on that.
 
 # %%
@@ -191,6 +192,7 @@ course.check("top1_gate", top1_gate)
 #
 # - The router learns through the gate's weights, and through the balance loss.
 # - Capacity trades dropped tokens against wasted slots. Watch the drop rate: the loss will not show it.
-# - Tokens travel along a row of the grid. An expert's gradient is summed down a column.
+# - Tokens travel within an expert-parallel group, a row of the grid. An expert's gradient is summed over its
+#   data-parallel group, a column.
 #
 # Next: [6. Gradient scaling](06_gradient_scaling.ipynb)

@@ -54,7 +54,7 @@ zl.views.gradient_scaling(healthy.trace)
 
 # %% [markdown]
 # By 8. Follow the expert's row in the picture. Before any sum over ranks, the **all-to-all** has already
-# brought each holder the tokens of two ranks. Two holders × two ranks' tokens × two micro-batches is eight
+# brought each copy of the expert the tokens of two ranks. Two copies × two ranks' tokens × two micro-batches is eight
 # losses, just as for a dense weight.
 #
 # > Divide by the number of **losses** in the sum, not by the number of ranks that do the summing.
@@ -65,8 +65,8 @@ zl.views.gradient_scaling(healthy.trace)
 # ## Break it
 #
 # DeepSpeed has had both possible slips. In one, gradients in a bucket with experts were divided twice
-# ([#4957](https://github.com/deepspeedai/DeepSpeed/pull/4957)). In the other, experts were divided by the number
-# of their holders ([#6546](https://github.com/deepspeedai/DeepSpeed/pull/6546)). We imitate the first, and
+# ([#4957](https://github.com/deepspeedai/DeepSpeed/pull/4957)). In the other, experts were divided by the size
+# of their data-parallel group ([#6546](https://github.com/deepspeedai/DeepSpeed/pull/6546)). We imitate the first, and
 # make the experts' gradients four times too small.
 #
 # > **Predict.** Sketch the two loss curves. How far apart will they be?
@@ -147,9 +147,9 @@ course.source("division")
 # ## Exercise: with no engine
 #
 # Now do the whole reduction yourself, as you did in lesson 2, but for a model with experts and with A = 1.
-# After a plain `loss.backward()`, your function is called for each gradient. `holders` is the **process group**
-# of the ranks that hold this parameter: all of them for a dense one, and one column of the grid for an expert.
-# A collective takes it as `group=holders`.
+# After a plain `loss.backward()`, your function is called for each gradient. `holders` is the parameter's
+# data-parallel group: all the ranks for a dense one, and one column of the grid for an expert. It is a **process
+# group**, which a collective takes as `group=holders`.
 
 
 # %%
@@ -171,6 +171,6 @@ course.check("average_gradient", average_gradient)
 # - Test on several layouts. Errors vanish at ep = 1, and two of them can cancel at ep = 2.
 #
 # `zl.cases.run("4957")` and `zl.cases.run("6546")` replay the two real bugs. There the first halves the
-# experts' gradients, because each expert has two holders.
+# experts' gradients, because each expert's data-parallel group has two ranks.
 #
 # Next: [7. Norms and clipping](07_norms.ipynb)

@@ -8,7 +8,7 @@
 # model's gradient as one long vector, and if it is longer than a limit, shrink it to the limit. Its direction
 # stays the same, *provided that every element is multiplied by the same number*.
 #
-# On one process that is a single call. Under ZeRO, each rank has only a piece of the vector.
+# On one process that is a single call. Under ZeRO, each rank has only a shard of the vector.
 
 # %%
 import torch
@@ -19,13 +19,13 @@ from zmoe_lab import course
 from zmoe_lab.models import GPT, GPTConfig, Text
 
 # %% [markdown]
-# > **Predict.** Rank 0's piece has norm 3, and rank 1's has norm 4. Is the whole norm 3.5, 5 or 7?
+# > **Predict.** Rank 0's shard has norm 3, and rank 1's has norm 4. Is the whole norm 3.5, 5 or 7?
 
 # %%
-pieces = [torch.tensor([1.0, 2.0, 2.0]), torch.tensor([0.0, 4.0, 0.0])]
+shards = [torch.tensor([1.0, 2.0, 2.0]), torch.tensor([0.0, 4.0, 0.0])]
 course.say(f"""
-    The pieces have norms **{pieces[0].norm():g}** and **{pieces[1].norm():g}**, and the whole has
-    **{torch.cat(pieces).norm():g}**. Norms do not add and do not average. **Squares add.**
+    The shards have norms **{shards[0].norm():g}** and **{shards[1].norm():g}**, and the whole has
+    **{torch.cat(shards).norm():g}**. Norms do not add and do not average. **Squares add.**
 """)
 
 # %% [markdown]
@@ -58,7 +58,7 @@ zl.views.norm_averaging(sharded.trace)
 # ## Copies
 #
 # At stage 2, every element has exactly one owner. At stage 0 nothing is sharded: all four ranks have the same
-# dense gradient, and each expert's gradient is on its two holders.
+# dense gradient, and each expert's gradient is on both ranks of its data-parallel group.
 #
 # > **Predict.** If all four ranks add up all their squares now, about how many times too large is the norm?
 

@@ -128,7 +128,7 @@ zl.views.sync_timeline(offloaded.trace)
 #   + \text{weight decay} \cdot w \right)$$
 #
 # The tensors are one rank's flat fp32 chunks. Change them **in place**, with `*=`, `+=`, `-=` or `copy_`. Your
-# function replaces the optimizer of a sharded run, and the result is held against the C kernel's.
+# function replaces the optimizer of a sharded run, and the result is compared with the C kernel's.
 
 
 # %%

@@ -4,7 +4,7 @@
 # **Goal:** learn where the weights are when a parameter is empty, read and write them safely, and prune a model
 # that no rank has. **Length:** 40 minutes.
 #
-# At stage 3 a rank keeps only its own chunk of each weight. Yet a matrix product needs the whole matrix. We will
+# At stage 3 a rank keeps only its own shard of each weight. Yet a matrix product needs the whole matrix. We will
 # keep four ranks alive, as in lesson 2, and poke at a model between its steps.
 
 # %%
@@ -29,7 +29,7 @@ config = {
     "optimizer": {"type": "AdamW", "params": {"lr": 0.01}},
     "zero_optimization": {
         "stage": 3,
-        "stage3_param_persistence_threshold": 200,  # smaller tensors are not worth sharding, and stay whole
+        "stage3_param_persistence_threshold": 200,  # smaller tensors are not worth sharding, and stay unsharded
         "stage3_prefetch_bucket_size": 0,  # gather nothing early
         "stage3_max_reuse_distance": 0,  # keep nothing for later
     },
@@ -58,7 +58,7 @@ weight.shape, zl.safe_get_shape(weight), zl.safe_get_local_fp32_param(weight).sh
 # Just before a module runs, the ranks all-gather its weights. Just after, they free them. Let us listen to one
 # forward pass and one backward pass.
 #
-# > **Predict.** How many times is each weight gathered? How much of the model is whole at the worst moment?
+# > **Predict.** How many times is each weight gathered? How much of the model is unsharded at the worst moment?
 
 # %%
 # %%ranks
@@ -74,14 +74,17 @@ moves = [(event.parameter, signs[type(event)] * event.numel) for event in heard 
 moves = pd.DataFrame(ranks["moves"][0], columns=["parameter", "change"])  # rank 0's list
 whole = moves.change.cumsum()
 whole.plot(
-    drawstyle="steps-post", figsize=(8, 2.6), xlabel="gathers and releases, in order", ylabel="whole elements"
+    drawstyle="steps-post",
+    figsize=(8, 2.6),
+    xlabel="gathers and releases, in order",
+    ylabel="unsharded elements",
 )
 
 gathers = moves.query("change > 0")
 course.say(f"""
     **{gathers.parameter.nunique()}** weights were gathered **{len(gathers)}** times: on the way forward, and again in
     reverse order on the way back. Of their **{gathers.drop_duplicates("parameter").change.sum():,}** elements, at most
-    **{whole.max():,}** were whole at once.
+    **{whole.max():,}** were unsharded at once.
 """)
 
 # %% [markdown]
@@ -125,7 +128,7 @@ if rank == 0:
 # | `zl.safe_get_full_grad(p)` | A copy of the whole gradient, between `backward` and `step` | All ranks |
 # | `zl.safe_set_full_fp32_param(p, value)` | Sets the master and every working copy | All ranks |
 # | `zl.safe_get_local_fp32_param(p)`, `zl.safe_get_local_grad(p)` | This rank's flat chunk | Any rank |
-# | `with zl.GatheredParameters([p]):` | `p` itself, whole for a while | All ranks |
+# | `with zl.GatheredParameters([p]):` | `p` itself, unsharded for a while | All ranks |
 #
 # The "full" ones are collectives in disguise. Never put one under `if rank == 0`.
 
@@ -196,7 +199,7 @@ zl.views.pruning(ranks["report"][0])
 # %% [markdown]
 # ## What to keep
 #
-# - At stage 3, a weight is whole only while its module runs.
+# - At stage 3, a weight is unsharded only while its module runs.
 # - Calling a module is therefore a collective: all ranks must call the same modules, in the same order.
 # - Read and write through the accessors, on every rank. A getter gives you a copy.
 #

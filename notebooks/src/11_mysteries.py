@@ -31,7 +31,7 @@ pd.Series(first.suspects).to_frame("the suspects")
 # | Clipping | The factor is min(1, limit / norm) | The trace's `norms` table | 7 |
 # | Update | Every element follows Adam, and the working weights are the masters, rounded | Its `updates` and `weights` tables | 8 |
 # | Loading | Before the first step, the masters already match the working weights | Its `weights` table | 8 |
-# | Pruning | A pruner sees whole parameters, and its zeros stay | Its `pruning` table | 10 |
+# | Pruning | A pruner sees unsharded parameters, and its zeros stay | Its `pruning` table | 10 |
 #
 # `zl.diagnose` does exactly this, and would spoil the game. So would the dashboard, which opens with its
 # findings. Keep them for afterwards.
@@ -64,8 +64,8 @@ course.check("mystery", guess, first)
 
 # %% [markdown] tags=["solution"]
 # The verdict gives the evidence. Where a factor is wrong, its direction tells the suspects apart: experts that
-# were divided by the number of their holders are too large by exactly `ep_size`, and dividing twice makes them
-# too small.
+# were divided by the size of their data-parallel group are too large by exactly `ep_size`, and dividing twice
+# makes them too small.
 
 # %% [markdown]
 # ## Exercise: the second mystery
