@@ -1,5 +1,6 @@
 """Faults in and around the MoE layer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch

@@ -7,9 +7,9 @@ from typing import Any
 from zmoe_lab.device.base import Accelerator, Marker
 from zmoe_lab.device.collectives import Collective, watch
 from zmoe_lab.device.cuda import CudaAccelerator, can_serve
-from zmoe_lab.device.observer import observer
 from zmoe_lab.device.pickling import reduce_on_host
 from zmoe_lab.device.profiles import PROFILES, Lab, Profile
+from zmoe_lab.device.writes import count_collective
 
 __all__ = [
     "PROFILES",
@@ -83,8 +83,7 @@ def _accelerator(kind: str) -> Any:
 
 def run_collective(call: Collective) -> Any:
     """Start a collective on the device that it belongs to, and tell the listeners."""
-    if observer.on_collective_write is not None:
-        for tensor in call.operands()[1]:
-            observer.on_collective_write(tensor)
+    for output in call.operands()[1]:
+        count_collective(output)
     lab = _made.get("lab")
     return (lab if lab is not None and lab.owns(call) else current()).run_collective(call)

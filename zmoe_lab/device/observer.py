@@ -3,12 +3,10 @@
 import linecache
 import os
 import sys
-from collections.abc import Callable
 from functools import cache
 from types import FrameType
 
 import torch
-from torch import Tensor
 
 from zmoe_lab.events import Hooks
 
@@ -19,7 +17,6 @@ class Observer:
     def __init__(self) -> None:
         self.hooks = Hooks()
         self.collective_hooks = Hooks()  # `CollectiveStarted` alone, hidden ones too: for hang reports
-        self.on_collective_write: Callable[[Tensor], None] | None = None  # gets each tensor that one fills
         self.label = ""  # what the collectives being started are for
         self.hidden = False  # a tracer is doing its own reads
 

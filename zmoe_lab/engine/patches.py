@@ -17,9 +17,8 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from zmoe_lab.device.observer import observer
+from zmoe_lab.device import writes
 from zmoe_lab.engine.guard import awaiting_step, on_optimizer_step, parameters_of
-from zmoe_lab.zero.core import writes
 from zmoe_lab.zero.core.shard import Shard
 from zmoe_lab.zero.model import ShardedModel, owner_of
 
@@ -127,7 +126,6 @@ def install() -> None:
     tensor: Any = Tensor
     parameter: Any = nn.Parameter
     tensor.data = _Data()
-    observer.on_collective_write = writes.count_collective
     parameter.grad = property(_get_grad, _set_grad, partial(_set_grad, value=None))
     register_optimizer_step_pre_hook(on_optimizer_step)
     register_optimizer_step_post_hook(on_optimizer_step)  # a closure runs backward inside the step

@@ -17,8 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from zmoe_lab.comm import Layout, collectives
-from zmoe_lab.device import Accelerator
-from zmoe_lab.zero.core import writes
+from zmoe_lab.device import Accelerator, writes
 from zmoe_lab.zero.settings import ZeroSettings
 
 
@@ -49,7 +48,7 @@ class Shard:
         self.start = min(self.index * self.chunk_size, self.numel)
         self.stop = min(self.start + self.chunk_size, self.numel)
 
-        self._write_counter = torch.empty(0, device=accelerator.device)  # see `writes.py`
+        self._write_counter = torch.empty(0, device=accelerator.device)  # see `device/writes.py`
         self.move_to(
             torch.zeros(self.num_chunks, self.chunk_size, dtype=self.dtype, device=accelerator.device)
         )
@@ -119,7 +118,7 @@ class Shard:
 
     def move_to(self, unsharded: Tensor) -> None:
         self.unsharded = unsharded
-        writes.count_in(unsharded, self._write_counter)
+        writes.watch(unsharded, self._write_counter)
 
     def __repr__(self) -> str:
         return f"Shard({self.name!r}, elements {self.start}:{self.stop} of {self.numel}, {self.state.name})"
