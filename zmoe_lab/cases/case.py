@@ -1,4 +1,7 @@
-"""What a case is: a small training run, and a fault to plant in it."""
+"""What a case is: a small training run, and a fault to plant in it.
+
+Each case is run twice, broken and fixed. The two runs are called its twins.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,7 +26,7 @@ class Setup:
     experts: int = 4
     ep_size: int = 2
     k: int = 2
-    capacity_factor: float = 2.0  # room for all, so that no note on drops distracts from the fault
+    capacity_factor: float = 2.0  # no token is dropped, so no finding on that distracts from the fault
     drop_tokens: bool = True
     stage: int = 2
     offload: bool = False

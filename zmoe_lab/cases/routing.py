@@ -45,7 +45,7 @@ def gate_that_pads_with_zeros(
 
 
 def starve_one_expert(engine: Engine) -> None:
-    """Ranks 2 and 3 send nothing to expert 0, so it idles on rank 2 while its twin on rank 0 works."""
+    """Ranks 2 and 3 send nothing to expert 0, so it idles on rank 2 while its copy on rank 0 works."""
     if engine.global_rank >= 2:
         shunned = (torch.arange(4, device=engine.device) == 0) * 100.0
         moe_layers(engine)[0].gate.register_forward_hook(lambda router, args, logits: logits - shunned)
@@ -91,7 +91,7 @@ CASES = [
         "4966",
         "An idle expert hangs ZeRO-3",
         "An MoE model may call different experts in every pass. But at stage 3 calling a module is also what "
-        "gathers its weights, and a gather needs every holder. Here one rank skips an expert that has no "
+        "gathers its weights, and a gather needs its whole group. Here one rank skips an expert that has no "
         "tokens, and so never sends its chunk.",
         deepspeed_pull(4966),
         "collectives",

@@ -82,7 +82,7 @@ def _join(
         os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size), MASTER_PORT=str(port))
         opens_store = place.rank == 0 and not dist.is_torchelastic_launched()
         if opens_store and on_one_host and host in (LOOPBACK, "localhost"):
-            # torch's own store would listen on every interface, but it takes one that is open on its port.
+            # torch's own store would listen on every interface. It reuses this one, which is on loopback.
             listener = socket.create_server((LOOPBACK, port), backlog=place.size + 8).detach()
             store = dist.TCPStore(
                 LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener
@@ -111,9 +111,9 @@ def listen_on_loopback() -> None:
 
 @contextmanager
 def patient_threads() -> Iterator[None]:
-    """Threads started inside do not interrupt a running thread when they wake.
+    """Threads that are started inside do not preempt a running thread when they wake up.
 
-    gloo's network thread otherwise evicts the thread that holds the lock it needs, and then spins for a
+    gloo's network thread otherwise preempts the thread that holds the lock it needs, and then spins for a
     whole time slice. With every core busy, that made small collectives twice as slow.
     """
     adjustable = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER  # Linux only

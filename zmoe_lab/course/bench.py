@@ -20,7 +20,7 @@ from zmoe_lab.ranks.results import Run
 
 Answer = Callable[..., Any]
 
-# Seconds that one call of an answer may take. The limit on processor time is not tripped by a busy laptop.
+# Seconds that one call of an answer may take. A busy laptop does not use up the processor time.
 LIMITS = {"processor": 5.0, "clock": 90.0}
 VOCABULARY, CONTEXT = 23, 12
 

@@ -1,10 +1,13 @@
-"""A tile may straddle two shards, so the cuts between ranks move to the next edge of a band.
+"""Give each rank complete tiles to score, although a tile may be split between two ranks' chunks.
+
+A band is the shortest stretch of the flat weight that splits no tile. For scoring, each boundary between
+two ranks moves forward to the next edge of a band:
 
     chunks   | rank 0      | rank 1      | rank 2      |
     bands    |    |    |    |    |    |    |    |    |
-    borrowed | rank 0       | rank 1       | rank 2  |
+    scored   | rank 0       | rank 1       | rank 2  |
 
-Only the elements between an old cut and a new one travel.
+Only the elements between an old boundary and a new one are sent.
 """
 
 from collections.abc import Sequence

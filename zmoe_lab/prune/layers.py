@@ -40,7 +40,7 @@ def find_layers(model: ShardedModel, exclude: Sequence[str]) -> list[Layer]:
     dense: set[int] = set()
     computed = []
     for prefix, module in model.module.named_modules(remove_duplicate=False):
-        # A router is tiny and decides everything; an embedding may be tied to the output layer.
+        # Routers are left alone: they are tiny and sensitive. So is an output layer tied to an embedding.
         if isinstance(module, MoE):
             routers = [module.gate, *([module.coefficient] if module.use_residual else [])]
             dense.update(id(param) for router in routers for param in router.parameters())
@@ -68,7 +68,7 @@ def find_layers(model: ShardedModel, exclude: Sequence[str]) -> list[Layer]:
 
 
 def _agree_on(exclude: Sequence[str], model: nn.Module) -> list[str]:
-    """What any rank excludes. A list made from `named_modules` has only that rank's own experts."""
+    """All ranks' exclusions together, because `named_modules` gives each rank only its own experts."""
     words = sorted({word for of_rank in control.all_gather_json(exclude) for word in of_rank})
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     matched = control.on_any_rank([any(_matches(name, word) for name in names) for word in words])
@@ -78,7 +78,7 @@ def _agree_on(exclude: Sequence[str], model: nn.Module) -> list[str]:
 
 
 def _computes_weight(module: nn.Module) -> bool:
-    """torch has two ways: a parametrization, or a hook that leaves its result in a plain attribute."""
+    """Whether the weight is derived from other tensors, by a parametrization or by a forward hook."""
     names = [*getattr(module, "parametrizations", ()), *vars(module)]
     return "weight" in names or "in_proj_weight" in names
 

@@ -40,7 +40,7 @@ class Pattern:
         return 1 - self.kept / self.size
 
     def misfit(self, layer: Layer) -> str | None:
-        """Why the tiles do not cover this layer, if they do not."""
+        """The reason why this layer cannot be cut into these tiles, or None if it can."""
         rows, columns, _ = layer.dims
         outputs, inputs = (columns, rows) if layer.inputs_first else (rows, columns)
         if outputs % self.outputs:
@@ -84,6 +84,6 @@ class Pattern:
             going = torch.zeros_like(tiles, dtype=torch.bool).scatter_(1, ascending.indices[:, :count], True)
             tiles = ascending.values[:, :count]
         total = tiles.new_zeros(len(tiles), dtype=torch.float64)
-        for column in tiles.unbind(dim=1):  # `sum` adds in an order that depends on the number of tiles
+        for column in tiles.unbind(dim=1):  # not `sum`, whose rounding depends on how many tiles a rank has
             total += column.clamp(min=0)
         return total.masked_fill_((tiles < 0).all(dim=1), -1), going

@@ -114,7 +114,7 @@ class Pruner:
             due = bisect_right(self._schedule, step)  # a step that overflowed is made up for by the next
             try:
                 if due and due != self._reached:
-                    # Zhu and Gupta's cubic: fast while there is slack, slowly near the end.
+                    # Zhu and Gupta's cubic schedule prunes fast at first, and slowly near the target.
                     self._prune(self._target * (1 - (1 - due / len(self._schedule)) ** 3), step)
                 self._reached = due
             finally:
@@ -236,7 +236,7 @@ class Pruner:
 
     @staticmethod
     def _fail_together(kind: type[Exception], causes: Iterable[str | None]) -> None:
-        """A layer may be at fault on one rank alone, and the others must not go on without it."""
+        """Raise on all ranks if any has a cause. A problem with an expert shows on only some of them."""
         if cause := next(filter(None, control.all_gather_json(next(filter(None, causes), None))), None):
             raise kind(cause)
 

@@ -13,7 +13,7 @@ from zmoe_lab.device import Accelerator
 from zmoe_lab.prune.layers import Layer
 from zmoe_lab.zero.core.all_gather import gather_copy
 
-_CORNER = 64  # channels each way, of a mask's picture
+_CORNER = 64  # a mask's picture shows this many output and input channels
 _BIN_SHIFT = 21  # drops all but the top two bits of an fp32 mantissa, leaving four bins per octave
 
 
@@ -23,7 +23,7 @@ class Round:
 
     step: int  # optimizer steps finished
     zeros: dict[str, int]
-    thresholds: dict[str, float]  # the highest score that went
+    thresholds: dict[str, float]  # the highest score that was pruned
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The k lowest of scores that are spread over the ranks, found exactly and without moving one of them.
+"""Find the k lowest of the scores that are spread over the ranks, exactly and without sending them.
 
 Read as integers, the bits of non-negative floats sort as the floats do. So the k-th lowest is found a byte
 at a time, from the top: count the scores per value of that byte, add the counts over the ranks, and see in
@@ -19,7 +19,7 @@ _INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 @dataclass
 class Pool:
-    """Layers that compete with each other, of which `count` tiles are to go."""
+    """Layers that compete with each other, of which `count` tiles are to be pruned."""
 
     names: list[str]  # from all ranks, in the order in which ties are pruned
     count: int
@@ -28,13 +28,13 @@ class Pool:
 def lowest(
     costs: Mapping[Layer, Tensor], pools: Sequence[Pool], dtype: torch.dtype
 ) -> tuple[dict[Layer, Tensor], list[float]]:
-    """Flags for this rank's tiles that go, and each pool's threshold. `costs` is overwritten."""
+    """Which of this rank's tiles to prune, and each pool's threshold. `costs` is overwritten."""
     pool_of = {name: index for index, pool in enumerate(pools) for name in pool.names}
     # Key 0 is for what is pruned already, so that it stays below a live score of 0.
     keys = {layer: cost.view(_INTEGERS[dtype]).clamp_(min=-1).add_(1) for layer, cost in costs.items()}
 
-    bounds = torch.zeros(len(pools), dtype=torch.int64, device="cpu")  # each k-th key's known bytes
-    left = torch.tensor([pool.count for pool in pools], device="cpu")  # its place among keys with those
+    bounds = torch.zeros(len(pools), dtype=torch.int64, device="cpu")  # the k-th key's bytes so far
+    left = torch.tensor([pool.count for pool in pools], device="cpu")  # k among keys that start so
     for shift in reversed(range(0, 8 * dtype.itemsize, 8)):
         counts = torch.zeros(len(pools), 256, dtype=torch.int64, device="cpu")
         for layer, key in _counted_once(keys):
@@ -67,7 +67,7 @@ def _next_byte_counts(leading: Tensor, known: int) -> Tensor:
 def _share_out_ties(
     ties: Mapping[Layer, Tensor], pools: Sequence[Pool], left: list[int]
 ) -> dict[tuple[str, int], int]:
-    """Of equal scores the first go, by name and then position, which no layout of the ranks changes."""
+    """Equal scores are pruned in the order of name and position, which is the same on any number of ranks."""
     mine = [[layer.name, layer.shard.index, int(flags.sum())] for layer, flags in _counted_once(ties)]
     counts: dict[str, dict[int, int]] = {}
     for name, index, count in (entry for entries in control.all_gather_json(mine) for entry in entries):

@@ -116,7 +116,7 @@ def _inspect(before: list[Tensor], yours: list[Tensor], settings: tuple[Any, ...
 
 
 def _adam(slip: str, weight: Tensor, grad: Tensor, m: Tensor, v: Tensor, *settings: Any) -> list[Tensor]:
-    """The weight's change and the new moments in float64, with one of the usual slips or none."""
+    """The weight's change and the new moments in float64, with one of the usual mistakes or none."""
     step, lr, (beta1, beta2), eps, decay = settings
     if slip == "l2":
         grad = grad + decay * weight

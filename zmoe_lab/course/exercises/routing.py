@@ -70,7 +70,7 @@ def _train(answer: bench.Answer, ep_size: int) -> tuple[float, float, float, int
         return choice
 
     losses, gradients = [], []
-    for part in (gate, None):  # with no balance loss, the gate's weights are the router's only teacher
+    for part in (gate, None):  # with no balance loss, the router learns only through the gate's weights
         model = {"experts": 4, "ep_size": ep_size, "k": 1, "capacity_factor": 1.0, "balance_weight": 0.0}
         engine = bench.tiny_engine(model=model, gate=part)
         losses.append(float(bench.backward(engine)))
@@ -79,7 +79,7 @@ def _train(answer: bench.Answer, ep_size: int) -> tuple[float, float, float, int
 
 
 def _inspect(choice: Any, logits_TE: Tensor, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The layer drops what has no slot whatever a gate says, so a gate's own slips must be caught here."""
+    """The layer enforces the capacity itself, which would hide a gate's mistakes. So look for them here."""
     if not isinstance(choice, tuple | list) or len(choice) != 3:
         raise Mistake(f"Return `(experts, weights, kept)`. You returned {bench.describe(choice)}.")
     experts, weights, kept = (

@@ -109,7 +109,7 @@ def average_gradient(answer: bench.Answer) -> Iterator[Trial]:
 
 
 def _average(answer: bench.Answer, ep_sizes: tuple[int, ...]) -> list[Pair]:
-    """Reduce plain autograd's gradients with the answer, and hold them against the engine's."""
+    """Reduce plain autograd's gradients with the answer, and compare them with the engine's."""
     pairs, everyone = [], range(dist.get_world_size())
     for ep_size in ep_sizes:
         engine, model = _engine(ep_size), bench.tiny_model(experts=4, ep_size=ep_size)

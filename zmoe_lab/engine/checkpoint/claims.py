@@ -25,7 +25,7 @@ def new_shards(folder: Path) -> Iterator[str]:
     try:
         with ExitStack() as held:
             held.callback(_remove_lock, folder, shards)
-            with suppress(OSError):  # where locks fail, other saves cannot take this one either
+            with suppress(OSError):  # if locks do not work here, no other save can take it
                 held.enter_context(FileLock(_lock_of(folder, shards)))
             yield shards
     except BaseException:

@@ -53,7 +53,7 @@ def encode(value: Any, tensors: dict[str, Tensor], path: str = "", depth: int = 
 def _storable(value: Tensor | np.ndarray, path: str) -> Tensor:
     try:
         tensor = value.detach() if isinstance(value, Tensor) else torch.from_numpy(value.copy())
-        safetensors.torch.save({"": torch.empty(0, dtype=tensor.dtype, device="cpu")})  # it knows its dtypes
+        safetensors.torch.save({"": torch.empty(0, dtype=tensor.dtype, device="cpu")})  # tests the dtype
     except (TypeError, KeyError):
         raise CheckpointError(f"{path} holds {value.dtype} values, which safetensors cannot store.") from None
     if tensor.layout != torch.strided:

@@ -7,7 +7,7 @@ from zmoe_lab.zero.model import ShardedModel
 
 
 def names_of_shards(model: ShardedModel) -> dict[Shard, list[str]]:
-    """Their keys in the state dict, which leave out wrappers. A tied parameter has several."""
+    """Each shard's keys in the state dict, without wrappers' prefixes. A tied parameter has several."""
     keys: dict[int, list[str]] = {}
     for key, value in model.module.state_dict(keep_vars=True).items():
         keys.setdefault(id(value), []).append(key)

@@ -68,7 +68,7 @@ def describe(file: Path) -> dict[str, Any]:
 
 
 def commit(folder: Path, content: dict[str, Any], latest: bool) -> None:
-    """Make the written shards the checkpoint. A kill between any two lines leaves a whole one."""
+    """Make the written shards the checkpoint. After a kill, either the old or the new one is complete."""
     for rank, entry in enumerate(content["files"]):
         file = folder / manifest.file_name(content["shards"], rank)
         if not file.is_file() or file.stat().st_size != entry["size"]:

@@ -139,7 +139,7 @@ def _check_shape(name: str, saved: Any, own: torch.Size) -> None:
 
 
 def _install_buffers(engine: EngineState, buffers: dict[str, Any]) -> None:
-    """The model's own code runs here, as `set_extra_state`, and may fail. So it goes first and is undone."""
+    """This runs the model's own `set_extra_state`, which may fail. So it comes first, and can be undone."""
     before = {
         name: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
         for name, value in contents.buffers(engine.zero).items()
@@ -148,7 +148,7 @@ def _install_buffers(engine: EngineState, buffers: dict[str, Any]) -> None:
         with together(_ACTION):
             engine.module.load_state_dict(buffers, strict=False)
     except CheckpointError:
-        with suppress(Exception):  # if it fails again, all before that point is restored by then
+        with suppress(Exception):  # it may fail at the same entry, after restoring those before it
             engine.module.load_state_dict(before, strict=False)
         raise
 
@@ -166,8 +166,8 @@ def _install(engine: EngineState, staged: dict[Shard, Staged], wanted: Wanted) -
         for shard, new in staged.items():
             if new.optimizer is not None and shard.master is not None:
                 optimizer.state[shard.master] = new.optimizer
-        # The optimizer knows best where each entry belongs: fused Adam, for one, counts steps on the device.
+        # Reloading makes the optimizer move each entry to its place: fused Adam counts steps on the device.
         rates = [group["lr"] for group in optimizer.param_groups]
         optimizer.load_state_dict(optimizer.state_dict())
         for group, lr in zip(optimizer.param_groups, rates, strict=True):
-            group["lr"] = lr  # it was copied, and a tensor must stay the one that the user holds
+            group["lr"] = lr  # reloading made a copy, but a tensor must stay the user's own object

@@ -1,4 +1,4 @@
-"""Read any stretch of any saved tensor, whichever ranks wrote it. This is all that resharding takes."""
+"""Read any range of a saved tensor, whichever ranks wrote it. So a load can have another layout of ranks."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ class Reader:
         self._states: dict[int, dict[str, Any]] = {}
 
     def verify(self, ranks: Iterable[int]) -> None:
-        """Hold these ranks' files to their checksums."""
+        """Check these ranks' files against their checksums."""
         for rank in ranks:
             file, expected = self._path_of(rank), self.manifest.files[rank]
             if (size := file.stat().st_size) != expected.size:
@@ -60,7 +60,7 @@ class Reader:
         return self._states[rank]
 
     def buffer(self, name: str, rank: int | None = None) -> Any:
-        """The value that `rank` had, if it had one, and otherwise that of the first holder."""
+        """The value that `rank` had, if it had one, and otherwise that of the first rank that had."""
         own = {} if rank is None else self.state(rank)["buffers"]
         return own[name] if name in own else self.state(self.manifest.buffers[name])["buffers"][name]
 

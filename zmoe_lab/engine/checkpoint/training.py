@@ -83,9 +83,9 @@ def restore(engine: EngineState, saved: dict[str, Any], wanted: Wanted) -> None:
     if wanted.optimizer and saved["loss_scale"] is not None:
         engine.scaler.load_state_dict(saved["loss_scale"])
     if wanted.scheduler:
-        engine.lr_scheduler.load_state_dict(copy.copy(saved["schedule"]))  # some of torch's take keys out
+        engine.lr_scheduler.load_state_dict(copy.copy(saved["schedule"]))  # some schedulers remove keys
     if engine.optimizer is not None and (wanted.optimizer or wanted.scheduler):
-        rates = wanted.optimizer if engine.lr_scheduler is None else wanted.scheduler  # go with their owner
+        rates = wanted.optimizer if engine.lr_scheduler is None else wanted.scheduler  # the learning rates
         for group, settings in zip(engine.optimizer.param_groups, saved["groups"], strict=True):
             for key in settings.keys() - _OF_THIS_PROCESS - {"lr"}:
                 if rates if key.endswith("_lr") else wanted.optimizer:
@@ -106,6 +106,6 @@ def _restore_random(saved: dict[str, Any], device: torch.device) -> None:
 
 
 def _kind(part: object) -> str | None:
-    if isinstance(part, torch.optim.Adam | CPUAdam):  # one state, whichever kernel updates it
+    if isinstance(part, torch.optim.Adam | CPUAdam):  # their states are interchangeable
         return "Adam"
     return None if part is None else type(part).__name__
