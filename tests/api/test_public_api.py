@@ -45,5 +45,16 @@ def test_the_manual_lists_every_public_name():
 
 def test_links_between_pages_lead_somewhere():
     for page in [*surface.DOCS.glob("*.md"), surface.DOCS.parent / "README.md"]:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name} links to {target}"
+            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text()) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{page.name} links to {target}#{anchor}"
+
+
+def test_source_files_that_the_manual_names_exist():
+    files = [file.as_posix() for file in surface.DOCS.parent.glob("[tzn]*/**/*.py")]
+    for page in (surface.DOCS / name for name in ("architecture.md", "contributing.md")):
+        for name in re.findall(r"`([\w/]+\.py)`", page.read_text()):
+            assert any(file.endswith(f"/{name}") for file in files), f"{page.name} names {name}"
