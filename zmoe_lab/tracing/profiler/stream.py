@@ -1,4 +1,7 @@
-"""Parse a profiler file one event at a time, so that its whole text is never in memory."""
+"""Parse a profiler file one event at a time, so that its whole text is never in memory.
+
+It does not use ijson, which rejects a whole file for one NaN or one stray byte in a name, and gives no line.
+"""
 
 import gzip
 import json
@@ -42,7 +45,7 @@ def read_events(file: Path, header: dict[str, Any]) -> Iterator[Any]:
 
 
 def _check_gzip(file: Path) -> None:
-    """Unpack once and keep nothing. That is far quicker than parsing, so a bomb is refused early."""
+    """Measures the unpacked size. That is far quicker than parsing, so a gzip bomb is refused early."""
     size = 0
     with file.open("rb") as raw, gzip.open(raw) as stream:
         while chunk := stream.read(_CHUNK):
@@ -104,7 +107,7 @@ class _Parser:
             yield self._value()
 
     def _items(self, closer: str) -> Iterator[None]:
-        """Stops at the start of each item of the list or object that opens here."""
+        """Yields once at the start of each item of the list or object that opens here."""
         self._at += 1
         if self._peek() == closer:
             self._at += 1
@@ -152,7 +155,7 @@ class _Parser:
                     return value
 
     def _failure_at_end(self, error: json.JSONDecodeError) -> TraceError:
-        # A cut leaves an open string, or at most a piece of one number or word.
+        # A truncated file ends inside a string, a number or a word. Anything else is damage.
         if error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+\\-]*", self._buffer[error.pos :]):
             return _truncated(self._file, "JSON")
         return self._damaged(error.msg.lower(), error.pos)
