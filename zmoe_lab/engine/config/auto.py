@@ -7,11 +7,11 @@ from zmoe_lab.engine.config.keys import STAGE, ZERO
 
 
 class Resolution(NamedTuple):
-    value: Any
+    value: Any  # None leaves the default
     why: str
 
 
-LEFT_OUT = Resolution(None, "nothing was given, so the default applies")
+FROM_TRAINER = "the default of Hugging Face's Trainer"
 
 _TRAINER_DEFAULTS = {
     "gradient_clipping": 1.0,
@@ -25,7 +25,7 @@ _TRAINER_DEFAULTS = {
     "scheduler.params.warmup_num_steps": 1,
 }
 
-# A factor, and the power of the hidden size that it multiplies.
+# Each is factor × hidden size ** power: (factor, power, the formula in words).
 _FROM_HIDDEN_SIZE = {
     ZERO + "reduce_bucket_size": (1, 2, "hidden size²"),
     ZERO + "stage3_prefetch_bucket_size": (0.9, 2, "0.9 × hidden size²"),
@@ -36,7 +36,7 @@ _FROM_HIDDEN_SIZE = {
 def choose(key: str, known: Mapping[str, Any], hidden_size: int | None) -> Resolution:
     """A value for a key that the caller gave none for. `known` holds the values settled so far."""
     if key in _TRAINER_DEFAULTS:
-        return Resolution(_TRAINER_DEFAULTS[key], "the default of Hugging Face's Trainer")
+        return Resolution(_TRAINER_DEFAULTS[key], FROM_TRAINER)
     if key in _FROM_HIDDEN_SIZE:
         if not hidden_size:
             return Resolution(None, "the model's hidden size is not known, so the default applies")
@@ -44,6 +44,4 @@ def choose(key: str, known: Mapping[str, Any], hidden_size: int | None) -> Resol
         return Resolution(int(factor * hidden_size**power), f"{formula}, with hidden size {hidden_size}")
     if key == "scheduler.params.warmup_max_lr":
         return Resolution(known.get("optimizer.params.lr"), "the optimizer's learning rate")
-    if key == STAGE:
-        return Resolution(0, LEFT_OUT.why)
-    return LEFT_OUT
+    return Resolution(0 if key == STAGE else None, "nothing was given, so the default applies")

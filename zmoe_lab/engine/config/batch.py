@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from zmoe_lab.engine.config.auto import Resolution
+from zmoe_lab.engine.config.auto import FROM_TRAINER, Resolution
 from zmoe_lab.engine.config.errors import ConfigError
 from zmoe_lab.engine.config.keys import ACCUMULATION, MICRO_BATCH, TRAIN_BATCH
 
@@ -14,19 +14,18 @@ def complete_batch(known: Mapping[str, Any], ranks: int) -> dict[str, Resolution
     """Works out whichever of the three sizes `known` lacks."""
     total, micro, steps = (known.get(key) for key in BATCH_KEYS)
     given = {key: known[key] for key in (MICRO_BATCH, ACCUMULATION) if key in known}
-    unit = (micro or 1) * (steps or 1) * ranks
+    unit = (micro or 1) * (steps or 1) * ranks  # the train batch must be a multiple of this
     if total is not None and (total != unit if micro and steps else total % unit):
         raise ConfigError(_disagreement(total, given, unit, ranks))
 
     found = {}
     if micro is None and total is None:
         micro = 8
-        found[MICRO_BATCH] = Resolution(micro, "the default of Hugging Face's Trainer")
+        found[MICRO_BATCH] = Resolution(micro, FROM_TRAINER)
     if steps is None and micro and total:
         steps = total // unit
-        found[ACCUMULATION] = Resolution(
-            steps, f"{total} per step ÷ ({micro} per micro-batch × {_ranks(ranks)})"
-        )
+        why = f"{total} per step ÷ ({micro} per micro-batch × {_ranks(ranks)})"
+        found[ACCUMULATION] = Resolution(steps, why)
     elif steps is None:
         steps = 1
         found[ACCUMULATION] = Resolution(steps, "nothing asks for accumulation")

@@ -8,7 +8,7 @@ import torch
 
 from zmoe_lab.engine.config import values
 from zmoe_lab.engine.config.errors import closest, did_you_mean
-from zmoe_lab.engine.config.values import Reader, boolean, non_negative, per_group, whole
+from zmoe_lab.engine.config.values import Reader, boolean, integer, non_negative, per_group
 from zmoe_lab.optim import SCHEDULERS
 
 ADAMS = ("Adam", "AdamW")
@@ -42,19 +42,19 @@ _ADAM_ARGUMENTS: dict[str, Reader] = {
 _SCHEDULER_ARGUMENTS: dict[str, Reader] = {
     **dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "cycle_min_lr", "cycle_max_lr"), per_group),
     **dict.fromkeys(("cycle_min_mom", "cycle_max_mom"), per_group),
-    **dict.fromkeys(("total_num_steps", "warmup_num_steps", "cycle_first_step_size"), whole(1)),
-    **dict.fromkeys(("step_size", "total_iters", "T_max", "T_0", "T_mult"), whole(1)),
-    **dict.fromkeys(("cycle_first_stair_count", "cycle_second_stair_count"), whole(0)),
-    **dict.fromkeys(("cycle_second_step_size", "decay_step_size"), whole(0)),
-    "last_batch_iteration": whole(-1),
-    "last_epoch": whole(-1, -1),  # torch resumes only from an optimizer that has run
+    **dict.fromkeys(("total_num_steps", "warmup_num_steps", "cycle_first_step_size"), integer(1)),
+    **dict.fromkeys(("step_size", "total_iters", "T_max", "T_0", "T_mult"), integer(1)),
+    **dict.fromkeys(("cycle_first_stair_count", "cycle_second_stair_count"), integer(0)),
+    **dict.fromkeys(("cycle_second_step_size", "decay_step_size"), integer(0)),
+    "last_batch_iteration": integer(-1),
+    "last_epoch": integer(-1, -1),  # any other value needs an optimizer that has already stepped
     "warmup_type": values.one_of("log", "linear"),
     "cycle_momentum": boolean,
 }
 
 
 def optimizer_name(value: Any) -> str:
-    if reason := _REFUSED.get(_squeezed(value)):
+    if reason := _REFUSED.get(_normalized(value)):
         raise ValueError(f'{reason}; "AdamW" would work')
     return _canonical(value, OPTIMIZERS, "optimizer")
 
@@ -90,13 +90,13 @@ def _arguments(constructor: Any) -> list[inspect.Parameter]:
     return list(inspect.signature(constructor).parameters.values())[1:]
 
 
-def _squeezed(value: Any) -> str:
+def _normalized(value: Any) -> str:
     return "".join(filter(str.isalnum, value.lower())) if isinstance(value, str) else ""
 
 
 def _canonical(value: Any, names: Iterable[str], kind: str) -> str:
     for name in names:
-        if _squeezed(value) == name.lower():
+        if _normalized(value) == name.lower():
             return name
     if not isinstance(value, str):
         raise ValueError(f"must be one of {', '.join(names)}")

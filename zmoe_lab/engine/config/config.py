@@ -10,7 +10,7 @@ from zmoe_lab.engine.config.auto import Resolution, choose
 from zmoe_lab.engine.config.batch import BATCH_KEYS, complete_batch
 from zmoe_lab.engine.config.errors import ConfigError, closest, did_you_mean
 from zmoe_lab.engine.config.resolve import build_settings
-from zmoe_lab.engine.config.sorting import AUTO, Verdicts
+from zmoe_lab.engine.config.verdicts import AUTO, Verdicts
 from zmoe_lab.engine.settings import Settings
 from zmoe_lab.markup import escape_undecodable
 
@@ -28,12 +28,13 @@ class Config:
         self.honoured = verdicts.honoured
         self.ignored = verdicts.ignored
         self.unsupported = verdicts.unsupported
-        self._doubts = verdicts.doubts
+        self._warned = verdicts.warned
         self._values = verdicts.values
         self._given = self._read_auto(verdicts)
         self.resolved = dict(self._given)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Catches `engine.config.use_cache = False`, which is meant for a Hugging Face model's config."""
         if "resolved" in vars(self) and name not in vars(self):
             raise AttributeError(
                 f"This is the engine's config, which has no {name!r}. The model's is engine.module.config."
@@ -43,26 +44,23 @@ class Config:
     def _read_auto(self, verdicts: Verdicts) -> dict[str, Resolution]:
         given = {}
         for written, value in self._auto.items():
-            key = keys.RENAMED.get(written, written)
-            # A batch size that is left out is as open as one that says "auto".
+            key, label = keys.RENAMED.get(written, written), f'auto["{written}"]'
+            # A batch size that the config leaves out counts as "auto".
             if self._values.get(key, AUTO if key in BATCH_KEYS else None) == AUTO:
                 try:
                     given[key] = Resolution(verdicts.readers[key](value), "given by the caller")
                 except ValueError as error:
-                    raise ConfigError(f'auto["{written}"]: {error}') from None
+                    raise ConfigError(f"{label}: {error}") from None
                 continue
             # One mapping may serve several configs, so a real key that this one does not need is no error.
             real = [*keys.HONOURED, *keys.IGNORED, *choices.all_arguments()]
             if key not in real:
                 meant = next((other for other in real if other.endswith(f".{key}")), closest(key, real))
-                raise ConfigError(
-                    f'auto["{written}"] is not the dotted name of a setting{did_you_mean(meant)}'
-                )
-            label = f'auto["{written}"]'
+                raise ConfigError(f"{label} is not the dotted name of a setting{did_you_mean(meant)}")
             self.ignored[label] = 'the config does not say "auto" there'
             if key in self._values and _snapshot(self._values[key]) != _snapshot(value):
                 self.ignored[label] = f"the config's own value, {display.show(self._values[key])}, stands"
-                self._doubts.append(label)
+                self._warned.append(label)
         return given
 
     def resolve(self, world_size: int, hidden_size: int | None = None) -> Settings:
@@ -74,10 +72,10 @@ class Config:
         resolved = dict(self._given)
         values = {key: value for key, value in self._values.items() if value != AUTO}
         values |= {key: value for key, (value, _) in resolved.items()}
-        # Sorted, because the scheduler's rate follows the optimizer's.
+        # In sorted order the optimizer's learning rate comes before the scheduler's, which copies it.
         for key in sorted(self._values.keys() - values.keys() - set(BATCH_KEYS)):
             resolved[key] = choose(key, values, hidden_size)
-            # To a schedule, a highest rate of None means that of the caller's own optimizer.
+            # None is left out, except for warmup_max_lr, where it means the rate of the caller's optimizer.
             if resolved[key].value is not None or key == "scheduler.params.warmup_max_lr":
                 values[key] = resolved[key].value
         batch = complete_batch(values, world_size)
@@ -127,9 +125,9 @@ def read_config(
         read = Config(text.load(config), escape_undecodable(str(config)), auto)
     else:
         raise ConfigError(f"A config is a path, a dict or JSON text, not a {type(config).__name__}")
-    already_told = config._doubts if isinstance(config, Config) else []
-    if doubts := {key: read.ignored[key] for key in read._doubts if key not in already_told}:
-        warnings.warn(f"Ignored in {read._source}:{_listed(doubts)}", stacklevel=2)
+    already_warned = config._warned if isinstance(config, Config) else []
+    if new := {key: read.ignored[key] for key in read._warned if key not in already_warned}:
+        warnings.warn(f"Ignored in {read._source}:{_listed(new)}", stacklevel=2)
     return read
 
 

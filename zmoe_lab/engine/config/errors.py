@@ -3,8 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
-# What people write from memory, where that is too far from the real name to look like a misspelling.
-_HABITS = {
+# Wrong names that people often write, and the right ones. They differ too much to be found by spelling.
+_COMMON_MISTAKES = {
     "zero": "zero_optimization",
     "zero_stage": "stage",
     "batch_size": "train_batch_size",
@@ -26,7 +26,7 @@ class ConfigError(ValueError):
 def closest(word: str, known: Iterable[str]) -> str | None:
     """The known name that `word` is probably a misspelling of."""
     by_lower_case = {name.lower(): name for name in known}
-    if (meant := _HABITS.get(word.lower())) in by_lower_case:
+    if (meant := _COMMON_MISTAKES.get(word.lower())) in by_lower_case:
         return meant
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.75)
     return by_lower_case[matches[0]] if matches else None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from zmoe_lab.engine.config import values
-from zmoe_lab.engine.config.values import Reader, boolean, size, whole
+from zmoe_lab.engine.config.values import Reader, boolean, integer, size
 
 ZERO = "zero_optimization."
 STAGE = ZERO + "stage"
@@ -26,9 +26,9 @@ TUNING: dict[str, Reader] = {
 }
 
 HONOURED: dict[str, Reader] = {
-    TRAIN_BATCH: whole(1),
-    MICRO_BATCH: whole(1),
-    ACCUMULATION: whole(1),
+    TRAIN_BATCH: integer(1),
+    MICRO_BATCH: integer(1),
+    ACCUMULATION: integer(1),
     "gradient_clipping": values.non_negative,
     "dataloader_drop_last": boolean,
     "communication_data_type": values.dtype,
@@ -38,14 +38,14 @@ HONOURED: dict[str, Reader] = {
     "fp16.enabled": boolean,
     "fp16.auto_cast": boolean,
     "fp16.loss_scale": values.non_negative,
-    "fp16.initial_scale_power": whole(0, 127),
-    "fp16.loss_scale_window": whole(1),
-    "fp16.hysteresis": whole(0),
+    "fp16.initial_scale_power": integer(0, 127),
+    "fp16.loss_scale_window": integer(1),
+    "fp16.hysteresis": integer(0),
     "fp16.consecutive_hysteresis": boolean,
     "fp16.min_loss_scale": values.positive,
     "torch_autocast.enabled": boolean,
     "torch_autocast.dtype": values.half_dtype,
-    STAGE: whole(0, 3),
+    STAGE: integer(0, 3),
     OFFLOAD_OPTIMIZER: values.offload_device,
     OFFLOAD_PARAM: values.offload_device,
     **TUNING,
@@ -138,7 +138,7 @@ class Feature(NamedTuple):
     is_on: Callable[[Any], bool]
 
 
-def _set(value: Any) -> bool:
+def _is_on(value: Any) -> bool:
     try:
         return boolean(value)
     except ValueError:
@@ -146,30 +146,32 @@ def _set(value: Any) -> bool:
 
 
 def _enabled(section: Any) -> bool:
-    return _set(section.get("enabled") if isinstance(section, Mapping) else section)
+    """For a section that is off unless it says `"enabled": true`."""
+    return _is_on(section.get("enabled") if isinstance(section, Mapping) else section)
 
 
 def _not_disabled(section: Any) -> bool:
-    return _set(section.get("enabled", bool(section)) if isinstance(section, Mapping) else section)
+    """For a section that is on as soon as it has entries, unless it says `"enabled": false`."""
+    return _is_on(section.get("enabled", bool(section)) if isinstance(section, Mapping) else section)
 
 
-def _splits(*names: str) -> Callable[[Any], bool]:
+def _above_one(*names: str) -> Callable[[Any], bool]:
     """Whether a size of parallelism is above 1: the value itself, or one of a section's `names`."""
 
-    def is_on(value: Any, depth: int = 0) -> bool:
+    def above_one(value: Any, depth: int = 0) -> bool:
         if isinstance(value, Mapping) and depth < 2:
-            return any(is_on(value.get(name), depth + 1) for name in names)
-        return _set(value) and value not in (1, "1")
+            return any(above_one(value.get(name), depth + 1) for name in names)
+        return _is_on(value) and value not in (1, "1")
 
-    return is_on
+    return above_one
 
 
 UNSUPPORTED: dict[str, Feature] = {
-    "tensor_parallel": Feature("tensor parallelism", _splits("autotp_size", "tp_size", "tp")),
-    "sequence_parallel_size": Feature("sequence parallelism", _splits()),
-    "pipeline": Feature("pipeline parallelism", _splits("stages")),
+    "tensor_parallel": Feature("tensor parallelism", _above_one("autotp_size", "tp_size", "tp")),
+    "sequence_parallel_size": Feature("sequence parallelism", _above_one()),
+    "pipeline": Feature("pipeline parallelism", _above_one("stages")),
     "expert_parallel": Feature("automatic expert parallelism (zl.MoE layers do it by hand)", _enabled),
-    "use_data_before_expert_parallelism": Feature("placing expert groups on strided ranks", _set),
+    "use_data_before_expert_parallelism": Feature("placing expert groups on strided ranks", _is_on),
     "autotuning": Feature("autotuning", _enabled),
     "amp": Feature("Apex AMP (fp16, bf16 and torch_autocast give mixed precision)", _enabled),
     "elasticity": Feature("elastic batch sizes", _enabled),
@@ -182,17 +184,17 @@ UNSUPPORTED: dict[str, Feature] = {
     "weight_quantization": Feature("weight quantisation", _not_disabled),
     "compression_training": Feature("compression training (zl.Pruner prunes)", _not_disabled),
     "sparse_attention": Feature("sparse attention", _not_disabled),
-    "managed_gradient_accumulation": Feature("accumulation managed by the caller", lambda on: not _set(on)),
+    "managed_gradient_accumulation": Feature("accumulation managed by the caller", lambda on: not _is_on(on)),
     "gradient_allreduce_op": Feature("summing gradients over ranks", lambda op: str(op).lower() != "mean"),
-    "fp32_allreduce": Feature("the old fp32_allreduce switch (use communication_data_type)", _set),
-    "data_types.param_dtype": Feature("choosing the dtype here (use bf16.enabled or fp16.enabled)", _set),
-    "data_types.keep_in_fp32_modules": Feature("keeping chosen modules in fp32", _set),
-    "fp16.fp16_master_weights_and_grads": Feature("keeping master weights in fp16", _set),
-    "bf16.bf16_master_weights_and_grads": Feature("keeping master weights in bf16", _set),
-    "bf16.bf16_optimizer_states": Feature("keeping optimizer state in bf16", _set),
+    "fp32_allreduce": Feature("the old fp32_allreduce switch (use communication_data_type)", _is_on),
+    "data_types.param_dtype": Feature("choosing the dtype here (use bf16.enabled or fp16.enabled)", _is_on),
+    "data_types.keep_in_fp32_modules": Feature("keeping chosen modules in fp32", _is_on),
+    "fp16.fp16_master_weights_and_grads": Feature("keeping master weights in fp16", _is_on),
+    "bf16.bf16_master_weights_and_grads": Feature("keeping master weights in bf16", _is_on),
+    "bf16.bf16_optimizer_states": Feature("keeping optimizer state in bf16", _is_on),
     ZERO + "zenflow": Feature("ZenFlow", lambda section: section is not False),
-    ZERO + "zero_quantized_weights": Feature("ZeRO++ weight quantisation", _set),
-    ZERO + "zero_quantized_nontrainable_weights": Feature("ZeRO++ weight quantisation", _set),
-    ZERO + "zero_quantized_gradients": Feature("ZeRO++ gradient quantisation", _set),
-    ZERO + "zeropp_loco_param": Feature("ZeRO++ error feedback", _set),
+    ZERO + "zero_quantized_weights": Feature("ZeRO++ weight quantisation", _is_on),
+    ZERO + "zero_quantized_nontrainable_weights": Feature("ZeRO++ weight quantisation", _is_on),
+    ZERO + "zero_quantized_gradients": Feature("ZeRO++ gradient quantisation", _is_on),
+    ZERO + "zeropp_loco_param": Feature("ZeRO++ error feedback", _is_on),
 }

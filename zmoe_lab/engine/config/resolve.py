@@ -95,7 +95,7 @@ def _optimizer(values: Values) -> Choice | None:
     if choice is None:
         return None
     if choice.name not in choices.ADAMS:
-        with _blaming("optimizer", choice):
+        with _as_config_error("optimizer", choice):
             getattr(torch.optim, choice.name)([torch.zeros(1, device="cpu")], **choice.params)
     elif choice.params.get("bias_correction", True):
         choice.params.pop("bias_correction", None)  # the default, and torch's Adam has no such argument
@@ -119,15 +119,15 @@ def _scheduler(values: Values) -> Choice | None:
                 f'where the config says "auto", pass auto={{"{key}": ...}} to initialize.'
             )
     groups = max((len(value) for value in choice.params.values() if isinstance(value, list)), default=1)
-    with _blaming("scheduler", choice):
+    with _as_config_error("scheduler", choice):
         stand_in = torch.optim.Adam([{"params": [torch.zeros(1, device="cpu")]} for _ in range(groups)])
         build_scheduler(choice.name, stand_in, choice.params)
     return choice
 
 
 @contextmanager
-def _blaming(kind: str, choice: Choice) -> Iterator[None]:
-    """For a trial build: each class knows its own rules, such as that Nesterov needs momentum."""
+def _as_config_error(kind: str, choice: Choice) -> Iterator[None]:
+    """Wraps a trial construction, in which a class checks its own rules (Nesterov needs momentum)."""
     try:
         yield
     except ValueError as error:

@@ -1,4 +1,7 @@
-"""From a file to a dict: JSON, with comments, trailing commas and a byte-order mark allowed."""
+"""From a file to a dict: JSON, with comments, trailing commas and a byte-order mark allowed.
+
+It does not use hjson, which reads a placeholder such as BATCH as a string and lets a repeated key pass.
+"""
 
 import json
 import os
@@ -45,7 +48,7 @@ def parse(text: str, source: str) -> dict[str, Any]:
         _check_structure(plain)
         config = json.loads(plain)
     except json.JSONDecodeError as error:
-        raise ConfigError(_point_at(error, text, source)) from None
+        raise ConfigError(_error_message(error, text, source)) from None
     except ValueError:  # Python's own limit on an integer's digits
         raise ConfigError(f"{source} holds a number with thousands of digits") from None
     if not isinstance(config, dict):
@@ -59,12 +62,12 @@ def is_comment(key: str) -> bool:
 
 
 def _blank(match: re.Match[str]) -> str:
-    """Spaces keep everything else on its line and column."""
+    """Replaces a comment or a comma with spaces, so that errors still give the right line and column."""
     return re.sub(r"[^\n]", " ", match[0]) if match["blank"] else match[0]
 
 
 def _check_structure(text: str) -> None:
-    """`json` would let the last of two equal keys win in silence, and has no limits of its own."""
+    """Refuses a repeated key, of which `json` would silently keep the last, and input past the limits."""
     open_brackets: list[set[str]] = []  # the keys seen so far inside each
     keys = 0
     for token in _KEYS_AND_BRACKETS.finditer(text):
@@ -79,7 +82,7 @@ def _check_structure(text: str) -> None:
             try:
                 key = json.loads(token["key"])
             except json.JSONDecodeError:
-                continue  # the real parse reports it, at the right place
+                continue  # `json.loads` reports it later, with its position in the whole text
             keys += 1
             if key in open_brackets[-1] and not is_comment(key):
                 problem = f'The key "{key}" appears twice; keep one'
@@ -90,7 +93,7 @@ def _check_structure(text: str) -> None:
             raise json.JSONDecodeError(problem, text, token.start())
 
 
-def _point_at(error: json.JSONDecodeError, text: str, source: str) -> str:
+def _error_message(error: json.JSONDecodeError, text: str, source: str) -> str:
     message, rest = error.msg.removesuffix(" at"), text[error.pos :]
     if not error.doc.lstrip().startswith("{"):
         message += (

@@ -1,4 +1,8 @@
-"""Readers for single values. Each returns the clean value, or raises ValueError saying what would work."""
+"""Readers for single values. Each returns the clean value, or raises ValueError saying what would work.
+
+They do not use pydantic, which takes true for the number 1, refuses "5e8" for a whole number, and words its
+errors differently: correcting that takes more code than it saves.
+"""
 
 import math
 import numbers
@@ -29,41 +33,30 @@ def boolean(value: Any) -> bool:
     return word == "true" or _to_float(value) == 1
 
 
-def whole(least: int, most: float = math.inf) -> Reader:
-    """Takes 5e8 and "500" too."""
+def _number(expected: str, accepts: Callable[[float], bool], convert: type = float) -> Reader:
+    """A reader of finite numbers. It takes 5e8 and "500" too."""
 
-    def read(value: Any) -> int:
+    def read(value: Any) -> Any:
         number = _to_float(value)
-        if not (number.is_integer() and least <= number <= most):
-            bounds = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
-            raise _expected(f"a whole number {bounds}", value)
-        return int(number)
+        if not (math.isfinite(number) and accepts(number)):
+            raise _expected(expected, value)
+        return convert(number)
 
     return read
+
+
+non_negative = _number("a number of 0 or more", lambda x: x >= 0)
+positive = _number("a number above 0", lambda x: x > 0)
+
+
+def integer(least: int, most: float = math.inf) -> Reader:
+    bounds = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+    return _number(f"a whole number {bounds}", lambda x: x.is_integer() and least <= x <= most, int)
 
 
 def size(least: int) -> Reader:
     """A number of elements. People compute these, as in 0.9 * hidden², so a fraction is dropped."""
-
-    def read(value: Any) -> int:
-        number = _to_float(value)
-        if not least <= number < math.inf:
-            raise _expected(f"a number of elements, {least} or more, such as 5e8", value)
-        return int(number)
-
-    return read
-
-
-def non_negative(value: Any) -> float:
-    if not 0 <= _to_float(value) < math.inf:
-        raise _expected("a number of 0 or more", value)
-    return _to_float(value)
-
-
-def positive(value: Any) -> float:
-    if not 0 < _to_float(value) < math.inf:
-        raise _expected("a number above 0", value)
-    return _to_float(value)
+    return _number(f"a number of elements, {least} or more, such as 5e8", lambda x: x >= least, int)
 
 
 def per_group(value: Any) -> float | list[float]:
@@ -118,7 +111,7 @@ def _word(value: Any) -> str:
 
 
 def _to_float(value: Any) -> float:
-    """NaN, which fails every comparison, for whatever is not a number."""
+    """The value as a float, or NaN if it is not a number."""
     if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):
             return float(value)

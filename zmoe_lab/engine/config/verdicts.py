@@ -1,6 +1,7 @@
 """Gives every key of a config one verdict: honoured, ignored or unsupported."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from zmoe_lab.engine.config import choices, keys, values
@@ -18,30 +19,37 @@ _KNOWN = list(dict.fromkeys([*_LEAVES, *_SECTIONS, *keys.OLD_SWITCHES]))
 
 
 class Verdicts:
-    """The three verdicts use the keys as they were written; `values` and `readers` use today's spelling."""
+    """A key can have an old spelling, such as `bfloat16` for `bf16`.
+
+    `honoured`, `ignored` and `unsupported` go by the key as it was written, and `values` and `readers` by
+    its current spelling.
+    """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.honoured: dict[str, Any] = {}
         self.ignored: dict[str, str] = {}
         self.unsupported: dict[str, str] = {}
-        self.doubts: list[str] = []  # the ignored keys that the writer probably meant to count
+        self.warned: list[str] = []  # ignored keys that were probably meant to have an effect
         self.values: dict[str, Any] = {}  # clean values, and AUTO
         self.readers = dict(keys.HONOURED)
-        self._key_of: dict[str, str] = {}  # the honoured keys, from as written to today's spelling
+        self._key_of: dict[str, str] = {}  # the honoured keys, from as written to the current spelling
 
         entries = list(_flatten(config))
-        # A type decides which `params` exist, wherever in the file it stands.
+        for written, count in Counter(written for written, _, _ in entries).items():
+            if count > 1:
+                raise ConfigError(f'The key "{written}" appears twice, once inside its section; keep one')
+        # The `params` go last, because the optimizer's or scheduler's type decides which of them exist.
         for written, key, value in sorted(entries, key=lambda entry: entry[1].startswith(_PARAMS)):
-            self._sort(written, key, value)
-        self._find_missing_types(key for _, key, value in entries if value is not None)
-        self._set_aside_stage3_keys()
+            self._classify(written, key, value)
+        self._find_missing_types({key for _, key, value in entries if value is not None})
+        self._ignore_stage3_keys()
 
-    def _sort(self, written: str, key: str, value: Any) -> None:
+    def _classify(self, written: str, key: str, value: Any) -> None:
         section, _, name = key.rpartition(".")
         if is_comment(name) or is_comment(key):
             self.ignored[written] = "a comment"
         elif value is None and key == "gradient_clipping":
-            self._doubt(written, "null leaves the default, which clips; 0 turns clipping off")
+            self._warn_ignored(written, "null leaves the default, which clips; 0 turns clipping off")
         elif value is None and (key in _KNOWN or key in self.readers):
             self.ignored[written] = "null leaves the default"
         elif key in self.readers:
@@ -62,16 +70,16 @@ class Verdicts:
         elif key in _SECTIONS:
             self.unsupported[written] = f"must be a section in braces{_example(key)}"
         elif section in _PARAMS:
-            self._sort_other_argument(written, section, name, value)
+            self._classify_other_argument(written, section, name, value)
         else:
-            self._sort_unknown(written, key)
+            self._classify_unknown(written, key)
 
     def _read(self, written: str, key: str, value: Any, reader: Reader) -> None:
         try:
             clean = AUTO if values.is_auto(value) and key in self.readers else reader(value)
         except ValueError as error:
-            if key == "scheduler.params.warmup_type":  # real configs lean on this leniency
-                self._doubt(written, f'{error}; DeepSpeed then uses "log", and so does zmoe_lab')
+            if key == "scheduler.params.warmup_type":  # real configs rely on DeepSpeed's fallback
+                self._warn_ignored(written, f'{error}; DeepSpeed then uses "log", and so does zmoe_lab')
             else:
                 self.unsupported[written] = str(error)
             return
@@ -87,7 +95,7 @@ class Verdicts:
         if name := self.values.get(f"{kind}.type"):
             self.readers |= {f"{kind}.params.{arg}": reader for arg, reader in _ARGUMENTS[kind](name).items()}
 
-    def _sort_other_argument(self, written: str, section: str, name: str, value: Any) -> None:
+    def _classify_other_argument(self, written: str, section: str, name: str, value: Any) -> None:
         """An entry of `params` that the chosen optimizer or scheduler does not take."""
         kind = section.partition(".")[0]
         chosen = self.values.get(f"{kind}.type")
@@ -106,23 +114,25 @@ class Verdicts:
             hint = did_you_mean(closest(name, arguments)) or f"; it takes {', '.join(arguments)}"
             self.unsupported[written] = f"{chosen} has no such argument{hint}"
 
-    def _sort_unknown(self, written: str, key: str) -> None:
-        """Frameworks keep keys of their own in a config, so only a likely slip that matters is refused."""
+    def _classify_unknown(self, written: str, key: str) -> None:
+        """Refuses a likely misspelling of a key that changes training, and only warns about the rest.
+
+        Other frameworks keep keys of their own in the same file.
+        """
         section = key.rpartition(".")[0]
         arguments = [other for other in self.readers if other.startswith(f"{section}.params.")]
         meant = _suggest(key, [*_KNOWN, *arguments])
         reason = f"unknown key{did_you_mean(meant)}"
         if meant is None or meant in keys.IGNORED or meant in keys.TUNING:
-            self._doubt(written, reason)
+            self._warn_ignored(written, reason)
         else:
             self.unsupported[written] = reason
 
-    def _doubt(self, written: str, reason: str) -> None:
+    def _warn_ignored(self, written: str, reason: str) -> None:
         self.ignored[written] = reason
-        self.doubts.append(written)
+        self.warned.append(written)
 
-    def _find_missing_types(self, present: Iterable[str]) -> None:
-        present = set(present)
+    def _find_missing_types(self, present: set[str]) -> None:
         for kind, example in (("optimizer", "AdamW"), ("scheduler", "WarmupLR")):
             if f"{kind}.type" not in present and any(key.startswith(f"{kind}.params.") for key in present):
                 self.ignored.pop(f"{kind}.type", None)  # it may be there, as null
@@ -130,32 +140,32 @@ class Verdicts:
                     f'is missing, though there are params; "{example}" would work'
                 )
 
-    def _set_aside_stage3_keys(self) -> None:
+    def _ignore_stage3_keys(self) -> None:
         if self.values.get(keys.STAGE, 0) in (3, AUTO) or keys.STAGE in self.unsupported:
             return
         for written, key in self._key_of.items():
             if "stage3_" in key or key == keys.OFFLOAD_PARAM:
                 del self.honoured[written]
                 self.ignored[written] = "applies only at stage 3"
-                if self.values.pop(key, None) == "cpu":  # the writer is counting on the memory
-                    self.doubts.append(written)
+                if self.values.pop(key, None) == "cpu":  # the user expects to save memory, and will not
+                    self.warned.append(written)
 
 
 def _suggest(key: str, known: Iterable[str]) -> str | None:
     """The known key that `key` misspells, puts in the wrong section, or both."""
     section, _, name = key.rpartition(".")
-    places: dict[str, list[str]] = {}  # where each name stands
+    keys_by_name: dict[str, list[str]] = {}
     for other in known:
-        places.setdefault(other.rpartition(".")[2], []).append(other)
-    prefix = f"{section}." if section else ""
-    # A name such as "enabled" stands in many sections, so it is a clue only inside one of them.
-    counting = {
-        other: [k for k in found if k not in keys.IGNORED] or found for other, found in places.items()
-    }
-    clues = {other: found[0] for other, found in counting.items() if len(found) == 1}
-    clues |= {other: prefix + other for other, found in places.items() if prefix + other in found}
-    match = closest(name, clues)
-    return clues[match] if match else None
+        keys_by_name.setdefault(other.rpartition(".")[2], []).append(other)
+    candidates = {}
+    for other, found in keys_by_name.items():
+        effective = [k for k in found if k not in keys.IGNORED] or found
+        if (sibling := f"{section}.{other}" if section else other) in found:
+            candidates[other] = sibling
+        elif len(effective) == 1:  # a name that several sections have, such as "enabled", points to none
+            candidates[other] = effective[0]
+    match = closest(name, candidates)
+    return candidates[match] if match else None
 
 
 def _example(section: str) -> str:
@@ -165,18 +175,12 @@ def _example(section: str) -> str:
     return ""
 
 
-def _flatten(section: Mapping[str, Any]) -> Iterable[tuple[str, str, Any]]:
-    """Each entry's dotted key as written, its key in today's spelling, and its value."""
-    pending = [(str(name), str(name), value) for name, value in reversed(list(section.items()))]
-    seen = set()
-    while pending:
-        written, key, value = pending.pop()
+def _flatten(section: Mapping[str, Any], written_prefix: str = "", prefix: str = "") -> Iterator[tuple]:
+    """Each entry's dotted key as written, its key in the current spelling, and its value."""
+    for name, value in section.items():
+        written, key = f"{written_prefix}{name}", f"{prefix}{name}"
         key = keys.RENAMED.get(key, key)
         if key in _SECTIONS and isinstance(value, Mapping):
-            inside = [(f"{written}.{name}", f"{key}.{name}", entry) for name, entry in value.items()]
-            pending.extend(reversed(inside))
-        elif written in seen:
-            raise ConfigError(f'The key "{written}" appears twice, once inside its section; keep one')
+            yield from _flatten(value, f"{written}.", f"{key}.")
         else:
-            seen.add(written)
             yield written, key, value
