@@ -44,7 +44,7 @@ class ShardedModel:
         self.reducer = Reducer(settings, types, accelerator, hooks)
         self.updater = None if optimizer is None else Updater(optimizer, self.shard_of, settings, accelerator)
         self.trained = [shard for shard in self.shards.values() if shard.master is not None]
-        self.with_gradient: set[Shard] = set()  # those that were not frozen in all of this window
+        self.with_gradient: set[Shard] = set()  # the trained ones, less those frozen throughout this window
         self.loss_scale = 1.0  # what the gradients of this window are still multiplied by
         self._norm_group = groups.everyone("norm")
 
@@ -58,7 +58,9 @@ class ShardedModel:
         self, loss: Tensor, divisor_of: Callable[[Shard], float], ends_window: bool, retain_graph: bool
     ) -> None:
         """Run backward. Autograd hands each finished gradient to `_on_gradient`, at the end of this file."""
+        # Stages 0 and 1 add a window's micro-batches up on each rank, and reduce only the last one's sum.
         reduces = ends_window or self.settings.sharding.gradients
+        # The plan says which gradients will come, and keeps the ranks from deadlocking.
         with self._plan_backward(inspect_graph(loss, self.trained)) as plan:
             self.with_gradient.update(shard for shard in self.trained if shard.param.requires_grad)
             self.reducer.begin(plan, reduces)
@@ -124,15 +126,19 @@ class ShardedModel:
     # Stage 3 overrides these. At the other stages the weights are always unsharded, so they do little.
 
     def _install(self, shards: Iterable[Shard]) -> Iterable[Shard]:
+        """Sees each shard as soon as it is made."""
         return shards
 
     def forward_pass(self) -> AbstractContextManager[None]:
+        """The model's forward runs inside."""
         return nullcontext()
 
     def _plan_backward(self, graph: GraphInfo) -> AbstractContextManager[BackwardPlan]:
+        """Backward runs inside."""
         return self.planner.plan(graph)
 
     def _to_gather(self, updated: Sequence[Shard]) -> Sequence[Shard]:
+        """Which of these parameters need their new weights from the other ranks now."""
         return updated
 
     def unsharded(self, shards: Sequence[Shard]) -> AbstractContextManager[None]:
@@ -143,6 +149,7 @@ class ShardedModel:
         """Give the parameter its full working weights for good."""
 
     def gathered_bytes(self) -> int:
+        """The memory of weights that are unsharded only for the moment."""
         return 0
 
 

@@ -15,6 +15,22 @@ from zmoe_lab.zero.core.all_gather import gather_copy
 from zmoe_lab.zero.core.shard import Shard
 from zmoe_lab.zero.model import ShardedModel, owner_of
 
+__all__ = [
+    "safe_get_full_fp32_param",
+    "safe_get_full_grad",
+    "safe_get_full_optimizer_state",
+    "safe_get_local_fp32_param",
+    "safe_get_local_grad",
+    "safe_get_local_optimizer_state",
+    "safe_get_shape",
+    "safe_set_full_fp32_param",
+    "safe_set_full_grad",
+    "safe_set_full_optimizer_state",
+    "safe_set_local_fp32_param",
+    "safe_set_local_grad",
+    "safe_set_local_optimizer_state",
+]
+
 
 def safe_get_shape(param: Tensor) -> torch.Size:
     """The parameter's true shape, even while ZeRO-3 has released it."""
