@@ -164,7 +164,7 @@ def test_the_plan_matches_the_engine(measured, case):
 
 
 def count_when_sharded():
-    from zmoe_lab.apps.census import count_module
+    from zmoe_lab.apps.parameter_counts import count_module
 
     case = Case(3, ep_size=2)
     engine, *_ = zl.initialize(model=Net(case, ep_size=2), config=config_of(case))

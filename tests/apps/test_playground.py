@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 
 import zmoe_lab as zl
-from zmoe_lab.apps.trial import CHOICES, Trial
+from zmoe_lab.apps.playground_run import CHOICES, Trial
 
 
 def offered(control):

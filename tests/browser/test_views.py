@@ -5,7 +5,7 @@ import base64
 import pytest
 
 from tests.browser.notebook import Notebook
-from zmoe_lab.apps.trial import LABELS
+from zmoe_lab.apps.playground_run import LABELS
 from zmoe_lab.views.catalog import VIEWS
 
 pytestmark = pytest.mark.browser

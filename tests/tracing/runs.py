@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch import nn
 
 import zmoe_lab as zl
-from zmoe_lab.tracing import TraceBuilder, outbox
+from zmoe_lab.tracing import TraceBuilder
+from zmoe_lab.tracing.assembly import outbox
 
 
 class Net(nn.Module):

@@ -5,7 +5,7 @@ import torch
 
 import zmoe_lab as zl
 from tests.tracing.runs import make_config, make_engine, train
-from zmoe_lab.tracing.chunk import Rows
+from zmoe_lab.tracing.assembly.chunk import Rows
 from zmoe_lab.tracing.gpu_times import GpuTimes, add_profile, without_own_reads
 from zmoe_lab.tracing.profiler import from_events
 

@@ -8,8 +8,9 @@ import torch
 
 import zmoe_lab as zl
 from tests.tracing.runs import make_config, make_engine, train
-from zmoe_lab.tracing import TraceBuilder, chunk, outbox
-from zmoe_lab.tracing.builder import RankLog
+from zmoe_lab.tracing import TraceBuilder
+from zmoe_lab.tracing.assembly import chunk, outbox
+from zmoe_lab.tracing.assembly.builder import RankLog
 
 BUDGET = 2**20
 PER_STEP = 1000  # bytes of summary, which is never dropped

@@ -8,7 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from zmoe_lab import views
-from zmoe_lab.apps.trial import CHOICES, LABELS, Trial
+from zmoe_lab.apps.playground_run import CHOICES, LABELS, Trial
 from zmoe_lab.ranks import RankError
 from zmoe_lab.tracing import Trace
 from zmoe_lab.views.picture import Picture

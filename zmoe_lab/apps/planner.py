@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from zmoe_lab.apps import census
+from zmoe_lab.apps.parameter_counts import build_without_memory, count_module, count_number, is_path, slots_of
 from zmoe_lab.apps.plans import Plan
 from zmoe_lab.engine.config import read_config
 from zmoe_lab.engine.initialize import hidden_size
@@ -49,11 +49,11 @@ def plan(
     ep_size = None if ep_size is None else _whole("ep_size", ep_size)
     if device_gb is not None and not (isinstance(device_gb, int | float) and 0 < device_gb < 1e9):
         raise ValueError(f"device_gb must be a positive number of GB, not {device_gb!r}.")
-    model = census.build_without_memory(model) if census.is_path(model) else model
+    model = build_without_memory(model) if is_path(model) else model
     is_module = isinstance(model, nn.Module)
     if is_module and expert_parameters:
         raise ValueError("expert_parameters goes with a parameter count. A module's experts are found in it.")
-    tensors = census.count_module(model) if is_module else census.count_number(model, expert_parameters)
+    tensors = count_module(model) if is_module else count_number(model, expert_parameters)
     layers = [layer for layer in model.modules() if isinstance(layer, MoE)] if is_module else []
 
     settings = None if config is None else read_config(config).resolve(ranks, hidden_size(model))
@@ -78,7 +78,7 @@ def plan(
         if not layers:
             raise ValueError("tokens needs a model with zl.MoE layers: nothing else sends tokens.")
         for layer in layers:
-            slots = census.slots_of(layer, _whole("tokens", tokens, 2**40))
+            slots = slots_of(layer, _whole("tokens", tokens, 2**40))
             routed += token_elements(
                 slots, layer.hidden_size, ep_size or layer.ep_size, workload.accumulation_steps
             )

@@ -1,53 +1,52 @@
 """Run every check, and fold consequences into their causes."""
 
 from dataclasses import replace
-from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 
+from zmoe_lab.checks.distributed import bucket_contents, collectives, placement, unfinished
 from zmoe_lab.checks.finding import Finding, NotCheckedError, need_all_ranks, need_last_step
+from zmoe_lab.checks.gradients import accumulation, gradient_direction, gradient_scale
+from zmoe_lab.checks.moe import expert_load, tokens
+from zmoe_lab.checks.optimizer import clipping, non_finite, norm, skipped_steps, update
+from zmoe_lab.checks.performance import bucket_fill, memory_growth, syncs
 from zmoe_lab.checks.report import Outcome, Report
+from zmoe_lab.checks.weights import frozen, master_weights, pruning, replicas
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence
 
-_GRADIENTS = ("accumulation", "gradient_direction", "gradient_scale")
-_WEIGHTS = ("frozen", "master_weights", "update", "replicas")
-_AFTER_REDUCTION = ("non_finite", "norm", "clipping", *_WEIGHTS)
+_GRADIENTS = (accumulation, gradient_direction, gradient_scale)
+_WEIGHTS = (frozen, master_weights, update, replicas)
+_AFTER_REDUCTION = (non_finite, norm, clipping, *_WEIGHTS)
 # These can fail on some of the ranks, but pass only on all of them.
-_ACROSS_RANKS = (*_GRADIENTS, "bucket_contents", "collectives", "skipped_steps", "non_finite", "replicas")
+_ACROSS_RANKS = (*_GRADIENTS, bucket_contents, collectives, skipped_steps, non_finite, replicas)
 
 # Each check, which is also its module's name, and those that fail in its wake. Causes come first.
-CHECKS: dict[str, tuple[str, ...]] = {
-    "placement": ("collectives", "unfinished"),
-    "bucket_contents": (
-        "collectives",
-        *_GRADIENTS,
-        "replicas",
-        "norm",
-        "clipping",
-        "bucket_fill",
-        "unfinished",
-    ),
-    "skipped_steps": ("collectives", *_GRADIENTS, *_AFTER_REDUCTION, "unfinished"),
-    "collectives": (*_GRADIENTS, *_AFTER_REDUCTION, "unfinished"),
-    "non_finite": ("norm", "clipping", *_WEIGHTS, "tokens", "expert_load", "skipped_steps", "unfinished"),
-    "tokens": ("expert_load",),
-    "accumulation": ("gradient_direction", "gradient_scale", "norm", "clipping"),
-    "gradient_direction": ("gradient_scale", "norm", "clipping", "replicas"),
-    "gradient_scale": ("gradient_direction", "accumulation"),
-    "norm": ("clipping", "replicas"),
-    "frozen": ("master_weights", "update", "clipping", "replicas"),
-    "clipping": ("replicas",),
-    "update": ("master_weights", "replicas", "non_finite"),
-    "master_weights": ("replicas", "frozen", "pruning"),
-    "pruning": ("replicas",),
-    "replicas": (),
-    "unfinished": (),
-    "syncs": (),
-    "bucket_fill": (),
-    "expert_load": (),
-    "memory_growth": (),
+_CONSEQUENCES: dict[ModuleType, tuple[ModuleType, ...]] = {
+    placement: (collectives, unfinished),
+    bucket_contents: (collectives, *_GRADIENTS, replicas, norm, clipping, bucket_fill, unfinished),
+    skipped_steps: (collectives, *_GRADIENTS, *_AFTER_REDUCTION, unfinished),
+    collectives: (*_GRADIENTS, *_AFTER_REDUCTION, unfinished),
+    non_finite: (norm, clipping, *_WEIGHTS, tokens, expert_load, skipped_steps, unfinished),
+    tokens: (expert_load,),
+    accumulation: (gradient_direction, gradient_scale, norm, clipping),
+    gradient_direction: (gradient_scale, norm, clipping, replicas),
+    gradient_scale: (gradient_direction, accumulation),
+    norm: (clipping, replicas),
+    frozen: (master_weights, update, clipping, replicas),
+    clipping: (replicas,),
+    update: (master_weights, replicas, non_finite),
+    master_weights: (replicas, frozen, pruning),
+    pruning: (replicas,),
+    replicas: (),
+    unfinished: (),
+    syncs: (),
+    bucket_fill: (),
+    expert_load: (),
+    memory_growth: (),
 }
+CHECKS = {module.__name__.rpartition(".")[2]: module for module in _CONSEQUENCES}
 
 
 def diagnose(trace: TraceData) -> Report:
@@ -62,12 +61,11 @@ def diagnose(trace: TraceData) -> Report:
     evidence = Evidence(trace)
     findings: list[Finding] = []
     outcomes = {}
-    for name in CHECKS:
-        module = import_module(f"zmoe_lab.checks.{name}")
+    for name, module in CHECKS.items():
         try:
             with np.errstate(all="ignore"):  # infinities are data here
                 found = list(module.check(evidence))
-            if not found and name in _ACROSS_RANKS:
+            if not found and module in _ACROSS_RANKS:
                 need_all_ranks(trace)
                 need_last_step(trace)
         except NotCheckedError as why:
@@ -93,7 +91,7 @@ def _fold(findings: list[Finding]) -> list[Finding]:
             if (
                 cause.severity == "error"
                 and not finding.standalone
-                and finding.check in CHECKS[cause.check]
+                and CHECKS[finding.check] in _CONSEQUENCES[CHECKS[cause.check]]
                 and cause.step <= finding.step
             ):
                 leading[place] = replace(cause, consequences=(*cause.consequences, finding))

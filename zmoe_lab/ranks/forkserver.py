@@ -31,7 +31,7 @@ PRELOAD = (
     "zmoe_lab.ranks.worker",
     "zmoe_lab.engine",
     "zmoe_lab.models",
-    "zmoe_lab.tracing.native",
+    "zmoe_lab.tracing.sources.native",
 )
 NUMBER = struct.Struct("q")  # a rank's pid, and later its exit code, on its status socket
 _BOOT = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as s; s.serve()"

@@ -42,7 +42,7 @@ from zmoe_lab.ranks.messages import (
     Warned,
 )
 from zmoe_lab.ranks.pickling import dumps
-from zmoe_lab.tracing import outbox
+from zmoe_lab.tracing.assembly import outbox
 
 _HERE = os.path.dirname(__file__)
 

@@ -5,7 +5,7 @@ down its events, and the two probes measure gradients and updates at the element
 `recorder` packs each step into a chunk, and `builder` merges the ranks' chunks into a `Trace`.
 """
 
-from zmoe_lab.tracing.builder import TraceBuilder
+from zmoe_lab.tracing.assembly.builder import TraceBuilder
 from zmoe_lab.tracing.data import Trace, load_trace
 from zmoe_lab.tracing.recording import trace
 

@@ -11,7 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from zmoe_lab.tables.data import TraceData
-from zmoe_lab.tracing.chunk import Rows
+from zmoe_lab.tracing.assembly.chunk import Rows
 from zmoe_lab.tracing.profiler import from_events
 
 PROFILED_STEPS = 8

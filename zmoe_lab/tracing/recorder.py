@@ -15,15 +15,15 @@ from torch import Tensor
 from zmoe_lab.events import Event, PhaseEnded, PhaseStarted
 from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tables.schema import rank_text
-from zmoe_lab.tracing import outbox
-from zmoe_lab.tracing.autograd_probe import AutogradProbe
-from zmoe_lab.tracing.builder import RankLog
-from zmoe_lab.tracing.chunk import MAX_ROWS, Chunk, Rows
+from zmoe_lab.tracing.assembly import outbox
+from zmoe_lab.tracing.assembly.builder import RankLog
+from zmoe_lab.tracing.assembly.chunk import MAX_ROWS, Chunk, Rows
 from zmoe_lab.tracing.gpu_times import PROFILED_STEPS, GpuTimes
-from zmoe_lab.tracing.optimizer_probe import OptimizerProbe
-from zmoe_lab.tracing.sampling import Piece, Watchlist
-from zmoe_lab.tracing.source import Source, dtype_name
-from zmoe_lab.tracing.timeline import Timeline
+from zmoe_lab.tracing.probes.autograd import AutogradProbe
+from zmoe_lab.tracing.probes.optimizer import OptimizerProbe
+from zmoe_lab.tracing.probes.sampling import Piece, Watchlist
+from zmoe_lab.tracing.probes.timeline import Timeline
+from zmoe_lab.tracing.sources.base import Source, dtype_name
 
 
 @dataclass

@@ -6,10 +6,10 @@ from typing import Any, Self
 import pandas as pd
 
 from zmoe_lab.tables.data import RunInfo
-from zmoe_lab.tracing.builder import merge
+from zmoe_lab.tracing.assembly.builder import merge
 from zmoe_lab.tracing.data import Trace
 from zmoe_lab.tracing.recorder import Recorder
-from zmoe_lab.tracing.source import Source
+from zmoe_lab.tracing.sources.base import Source
 
 DEFAULT_MAX_BYTES = 32 * 2**20
 
@@ -66,11 +66,11 @@ def _source_for(engine: Any) -> Source:
     if ("deepspeed", "PipelineEngine") in ancestors:
         raise TypeError("trace() cannot follow DeepSpeed's pipeline engine: its ranks hold different layers.")
     if ("deepspeed", "DeepSpeedEngine") in ancestors:
-        from zmoe_lab.tracing.deepspeed import DeepSpeedSource
+        from zmoe_lab.tracing.sources.deepspeed import DeepSpeedSource
 
         return DeepSpeedSource(engine)
     if ("zmoe_lab", "Engine") in ancestors:
-        from zmoe_lab.tracing.native import NativeSource
+        from zmoe_lab.tracing.sources.native import NativeSource
 
         return NativeSource(engine)
     hint = (

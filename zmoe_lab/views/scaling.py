@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 
-from zmoe_lab.checks.gradient_fit import wrong_gradients
+from zmoe_lab.checks.gradients.common import wrong_gradients
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence, rank_list
 from zmoe_lab.tables.words import count

@@ -1,0 +1,65 @@
+"""The reduced gradient points where the sum of autograd's gradients points."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from zmoe_lab.checks.finding import Finding, again, first_step, name_some, ranks_of
+from zmoe_lab.checks.gradients.common import fit_sources, holders_of, spell_weights, wrong_gradients
+from zmoe_lab.tables.evidence import Evidence
+from zmoe_lab.tables.words import count, name_ranks
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    _, wrong = wrong_gradients(evidence)
+    if wrong.empty:
+        return
+    step, rows = first_step(wrong)
+    rows = rows.sort_values("residual", ascending=False)
+    message = (
+        f"The reduced gradient of {count(len(rows), 'parameter')} ({name_some(rows['parameter'])}) is no "
+        f"multiple of what autograd produced: up to {100 * rows['residual'].max():.3g}% of it is something "
+        "else. "
+    )
+    elements = evidence.reductions[evidence.reductions["step"] == step]
+    elements = elements[elements["tensor"].isin(evidence.names.get_indexer(rows["parameter"]))]
+    elements = elements.assign(error=(elements["reduced"] - elements["wanted"]).abs())
+    elements = elements[elements["error"] > elements["noise"]]
+    passes = evidence.trace.backwards
+    if (weights := fit_sources(evidence, step, rows["parameter"], "rank")) is not None:
+        message += (
+            f"The gradients of {name_ranks(weights.index)} arrive with weights {spell_weights(weights)}, "
+            "where all should be 1. Check the group and the operation of the collective that sums them."
+        )
+    elif _is_only_local(evidence, step, elements):
+        message += (
+            "Each rank's optimizer got that rank's own gradient alone. Sum the buffer that it reads over "
+            "the ranks."
+        )
+    elif passes.loc[passes["step"] == step, "micro"].min() > 0:
+        message += (
+            "An earlier backward pass of this window was thrown away with `zero_grad`, which does not clear "
+            "what ZeRO has reduced already. Decide before `backward` whether to use a batch."
+        )
+    else:
+        for worst in elements.nlargest(1, "error").to_dict("records"):
+            message += (
+                f"On rank {worst['rank']}, element {worst['index']} of {evidence.names[worst['tensor']]} is "
+                f"{worst['reduced']:.4g} instead of {worst['wanted']:.4g}. "
+            )
+        if (rows["kind"] == "expert").all() and (evidence.trace.info.ep_size or 1) > 1:
+            message += "Only experts are affected: sum each over the ranks that hold it, and no others. "
+        message += (
+            "Look for a bucket that is reused before its collective ends, a wrong offset into a flat buffer, "
+            "or a sum that was never made."
+        )
+    ranks = ranks_of(elements) or holders_of(rows)
+    yield Finding("gradient_direction", "error", step, ranks, message + again(wrong), "gradient_scaling")
+
+
+def _is_only_local(evidence: Evidence, step: int, elements: pd.DataFrame) -> bool:
+    own = evidence.gradients[evidence.gradients["step"] == step].groupby(["rank", "element"])["share"].sum()
+    local = own.reindex(pd.MultiIndex.from_frame(elements[["rank", "element"]]), fill_value=0.0).to_numpy()
+    reduced = elements["reduced"].to_numpy()
+    return len(local) > 3 and bool(local @ reduced > 0.999 * np.linalg.norm(local) * np.linalg.norm(reduced))

@@ -1,0 +1,36 @@
+"""How a rank's recordings reach the process that launched it."""
+
+from collections.abc import Callable
+
+from zmoe_lab.tracing.assembly.chunk import Chunk
+
+_sink: Callable[[Chunk], object] | None = None
+_stops: list[Callable[[BaseException | None], None]] = []  # one for each open recording
+
+
+def set_sink(sink: Callable[[Chunk], object] | None) -> None:
+    """Give every chunk from now on to `sink`, as its step finishes."""
+    global _sink
+    _sink = sink
+
+
+def flush(error: BaseException | None = None) -> None:
+    """Stop the open recordings and hand over the rest. `error` is what ended the rank's work, if any.
+
+    Another thread may call this while the training thread is stuck in a collective.
+    """
+    for stop in list(_stops):
+        stop(error)
+
+
+def send(chunk: Chunk) -> None:
+    if _sink is not None:
+        _sink(chunk)
+
+
+def opened(stop: Callable[[BaseException | None], None]) -> None:
+    _stops.append(stop)
+
+
+def closed(stop: Callable[[BaseException | None], None]) -> None:
+    _stops.remove(stop)

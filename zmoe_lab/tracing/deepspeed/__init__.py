@@ -1,5 +1,0 @@
-"""The adapter for DeepSpeed's engine. It wraps methods on instances, and never imports DeepSpeed itself."""
-
-from zmoe_lab.tracing.deepspeed.source import DeepSpeedSource
-
-__all__ = ["DeepSpeedSource"]

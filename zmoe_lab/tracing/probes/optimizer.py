@@ -1,0 +1,208 @@
+"""The optimizer's side of the evidence: the gradient that it was given, and what the weights then did."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zmoe_lab.optim import squared_norm
+from zmoe_lab.tables.rounding import FLOAT32
+from zmoe_lab.tracing.assembly.chunk import Rows
+from zmoe_lab.tracing.probes.sampling import Piece, Reading, Spots, Watchlist, readable
+
+_ADAMS = {
+    ("torch", "Adam"),
+    ("zmoe_lab", "CPUAdam"),
+    ("deepspeed", "DeepSpeedCPUAdam"),
+    ("deepspeed", "FusedAdam"),
+}
+# Each reading, and its value where there was nothing to read. Moments that do not exist yet are zero.
+_COLUMNS = dict.fromkeys(("reduced", "handed", "master_before", "master_after", "m_after", "v_after"), np.nan)
+_COLUMNS |= {"m_before": 0.0, "v_before": 0.0}
+
+
+def describe_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    """The rule that the optimizer claims to follow for this group, as a `hyperparameters` row."""
+    rule = "other"
+    ancestors = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(optimizer).__mro__}
+    if ancestors & _ADAMS and not group.get("amsgrad") and not group.get("maximize"):
+        names = ("decoupled_weight_decay", "adamw_mode", "adam_w_mode")
+        decoupled = next((group[name] for name in names if name in group), None)
+        if decoupled is None:
+            decoupled = any(getattr(optimizer, name, False) for name in names)
+        rule = "adamw" if decoupled else "adam"
+    beta1, beta2 = group["betas"] if rule != "other" else (np.nan, np.nan)
+    numbers = {name: group.get(name) for name in ("lr", "eps", "weight_decay")}
+    return {
+        "rule": rule, "beta1": float(beta1), "beta2": float(beta2),
+        "bias_correction": bool(group.get("bias_correction", True)),
+        **{name: float(x) if isinstance(x, int | float | Tensor) else np.nan for name, x in numbers.items()},
+    }  # fmt: skip
+
+
+def _squared(tensors: list[Tensor]) -> float | Tensor:
+    dense = [one.coalesce().values() if one.is_sparse else one for one in tensors]
+    if dense[0].is_cuda:  # stays there, so that the host does not wait in the middle of the step
+        return (
+            torch.stack([torch.linalg.vector_norm(one, dtype=torch.float32) for one in dense])
+            .double()
+            .square()
+            .sum()
+        )
+    return squared_norm([one.cpu().contiguous() for one in dense])
+
+
+class OptimizerProbe:
+    """Call the `read_` methods as one step goes by, any number of times each, and then `finish`."""
+
+    def __init__(self, watchlist: Watchlist, fresh: bool) -> None:
+        self._watchlist = watchlist
+        self._fresh = fresh  # the engine has made no update yet, whatever its optimizer's counter says
+        self._counts = np.zeros(len(watchlist), dtype=np.int64)
+        self._last_v = np.zeros(len(watchlist))
+        self._begin()
+
+    def _begin(self) -> None:
+        self._readings: dict[str, Reading] = defaultdict(Reading)
+        self._squares: list[tuple[str, int, float | Tensor]] = []  # kind, copies, sum of squares
+        self._groups: list[dict[str, Any]] = []
+        self._group_of = np.full(len(self._watchlist), -1)
+        self._claimed = np.zeros(len(self._watchlist), dtype=np.int64)
+        self._stepping: list[tuple[torch.optim.Optimizer, Tensor, Spots]] = []
+        self._device = ""
+
+    def read_working(self, when: str) -> None:
+        self._readings[when] = self._watchlist.read_working()
+
+    def read_reduced(self, gradients: Iterable[tuple[Piece, Tensor | None]]) -> None:
+        """Each piece's reduced gradient before clipping. The tensor begins with the piece's elements."""
+        alike = defaultdict(list)
+        for piece, gradient in gradients:
+            if gradient is None or piece.stop == piece.start:
+                continue
+            self._device = gradient.device.type
+            gradient = readable(gradient)
+            if gradient.numel() > piece.stop - piece.start:
+                gradient = gradient.reshape(-1)[: piece.stop - piece.start]
+            self._readings["reduced"].add(self._watchlist.owned[piece.name], gradient)
+            alike[piece.kind, piece.copies, gradient.device].append(gradient)
+        self._squares += [(kind, copies, _squared(some)) for (kind, copies, _), some in alike.items()]
+
+    def read_before(self, optimizer: torch.optim.Optimizer, skipped: Container[int] = ()) -> None:
+        """The settings and state of the tensors in the optimizer's groups, but for the ids in `skipped`."""
+        for group in optimizer.param_groups:
+            described = describe_group(optimizer, group)
+            for master in group["params"]:
+                if (spots := self._watchlist.in_master.get(id(master))) is None or id(master) in skipped:
+                    continue
+                state = optimizer.state.get(master, {})
+                self._group_of[spots.samples] = len(self._groups)
+                self._claimed[spots.samples] = int(state.get("step", group.get("step", 0)))
+                self._stepping.append((optimizer, master, spots))
+                if not self._read_state(optimizer, master, spots, "before"):
+                    described["rule"] = "other"
+            self._groups.append(described)
+
+    def read_handed(self) -> None:
+        """`.grad` as the optimizer begins: the only sign of clipping where there is no first moment."""
+        for _, master, spots in self._stepping:
+            if self._groups[self._group_of[spots.samples[0]]]["rule"] == "other":
+                self._readings["handed"].add(spots, master.grad)
+
+    def read_after(self) -> None:
+        for optimizer, master, spots in self._stepping:
+            if not self._read_state(optimizer, master, spots, "after"):
+                self._groups[self._group_of[spots.samples[0]]]["rule"] = "other"
+        self._stepping = []
+
+    def _read_state(self, optimizer: torch.optim.Optimizer, master: Tensor, spots: Spots, when: str) -> bool:
+        """Returns whether all of it is precise enough to be held to Adam's rule."""
+        state = optimizer.state.get(master, {})
+        tensors = {"master": master, "m": state.get("exp_avg"), "v": state.get("exp_avg_sq")}
+        present = {name: x for name, x in tensors.items() if x is not None and x.numel() == master.numel()}
+        for name, tensor in present.items():
+            self._readings[f"{name}_{when}"].add(spots, tensor)
+        return all(tensor.element_size() >= 4 for tensor in present.values())
+
+    @property
+    def lr(self) -> float:
+        return self._groups[0]["lr"] if self._groups else np.nan
+
+    def finish(self, rows: Rows, unscale: float, skipped: bool, finished: bool) -> dict[str, Any]:
+        """Write the step into `rows`, and return what was measured for its `norms` row."""
+        self.read_after()
+        size = len(self._watchlist)
+        columns = {name: self._readings[name].column(size, missing) for name, missing in _COLUMNS.items()}
+        columns["reduced"] *= unscale
+        moved = columns["master_after"] != columns["master_before"]
+        updated = not skipped and (finished or bool(moved[self._readings["master_after"].seen(size)].any()))
+        clip_factor = np.nan
+        if updated:
+            self._count(columns)
+            columns["consumed"], clip_factor = self._consumed(columns)
+        elif not skipped:  # the rank stopped before its optimizer ran, so there is no "after"
+            columns = {name: column for name, column in columns.items() if not name.endswith("after")}
+        del columns["handed"]
+        owned = np.flatnonzero(self._readings["reduced"].seen(size) | (self._group_of >= 0))
+        columns |= {"group": self._group_of, "count": self._counts}
+        rows.extend("updates", sample=owned, **{name: column[owned] for name, column in columns.items()})
+        for number, group in enumerate(self._groups):
+            rows.add("hyperparameters", group=number, **group)
+        held = np.flatnonzero(self._readings["before"].seen(size))
+        working = {when: self._readings[when].column(size)[held] for when in ("before", "after")}
+        rows.extend("weights", sample=held, **working)
+        norms = {**self._norms(unscale), "clip_factor": clip_factor}
+        self._begin()
+        return norms
+
+    def _count(self, columns: dict[str, np.ndarray]) -> None:
+        """Count updates. The optimizer's own counter is used only where its state came from elsewhere."""
+        stepped = self._group_of >= 0
+        undisturbed = np.array_equal(columns["v_before"], self._last_v) and self._last_v.any()
+        for spots in () if undisturbed else self._watchlist.in_master.values():
+            at = spots.samples
+            v = columns["v_before"][at]
+            if stepped[at[0]] and (not v.any() or not np.array_equal(v, self._last_v[at])):
+                if self._fresh and self._claimed[at[0]] <= 1:
+                    self._counts[at] = 0
+                elif v.any() or self._claimed[at[0]] != self._counts[at[0]] + 1:
+                    self._counts[at] = self._claimed[at]
+        self._counts[stepped] += 1
+        self._last_v = np.where(stepped, columns["v_after"], self._last_v)
+        self._fresh = False
+
+    def _consumed(self, columns: dict[str, np.ndarray]) -> tuple[np.ndarray, float]:
+        """The gradient that explains the change in Adam's first moment, and its ratio to the reduced one."""
+
+        def setting(name: str) -> np.ndarray:
+            return np.array([*(group[name] for group in self._groups), np.nan])[self._group_of]
+
+        rules = np.array([*(group["rule"] for group in self._groups), "other"])[self._group_of]
+        beta1, beta2 = setting("beta1"), setting("beta2")
+        m0, m1, v0, v1 = (columns[name] for name in ("m_before", "m_after", "v_before", "v_after"))
+        decay = np.where(rules == "adam", setting("weight_decay") * columns["master_before"], 0.0)
+        taken = (m1 - beta1 * m0) / (1 - beta1)
+        consumed = np.where(rules == "other", columns["handed"], taken - decay)
+        noise = np.where(
+            rules == "other", 0.0, 4 * FLOAT32 * ((abs(m0) + abs(m1)) / (1 - beta1) + abs(decay))
+        )
+        reduced = columns["reduced"]
+        clear = (noise <= 1e-4 * np.where(consumed == 0, abs(reduced), abs(consumed))) & (
+            abs(reduced) > 1e-30
+        )
+        # If the second moment tells another story, the optimizer is at fault, and says nothing of clipping.
+        clear &= ~(abs(v1 - beta2 * v0 - (1 - beta2) * taken**2) > 1e-2 * v1 + 1e-35)
+        ratios = (consumed / reduced)[clear & np.isfinite(consumed) & np.isfinite(reduced)]
+        return consumed, float(np.median(ratios)) if len(ratios) else np.nan
+
+    def _norms(self, unscale: float) -> dict[str, Any]:
+        squares = [(kind, copies, float(total) * unscale**2) for kind, copies, total in self._squares]
+        norms: dict[str, Any] = {"device": self._device, "share_sq": sum(x / n for _, n, x in squares)}
+        for wanted in ("dense", "expert"):
+            norms[f"{wanted}_sq"] = sum(x for kind, _, x in squares if kind == wanted)
+            copies = [piece.copies for piece in self._watchlist.pieces if piece.kind == wanted]
+            norms[f"{wanted}_copies"] = min(copies, default=1)
+        return norms

@@ -1,0 +1,88 @@
+"""The adapter for our own engine, which announces nearly everything."""
+
+from typing import Any
+
+from zmoe_lab import __version__, events
+from zmoe_lab.moe import MoE
+from zmoe_lab.tables.data import RunInfo
+from zmoe_lab.tracing.probes.sampling import Piece
+from zmoe_lab.tracing.recorder import Recorder
+from zmoe_lab.tracing.sources.base import Source, dtype_name
+from zmoe_lab.zero.shard import Shard
+
+
+class NativeSource(Source):
+    def __init__(self, engine: Any) -> None:
+        super().__init__()
+        self._engine = engine
+        self.accelerator = engine.accelerator
+        self.info = _describe(engine)
+        self.pieces = [_piece(shard) for shard in engine.shards.values()]
+        self.step = engine.global_steps
+        self.fresh = engine.global_steps == engine.skipped_steps
+        self.mid_window = engine.micro > 0 or not engine.zero.reducer.is_empty
+
+    def memory(self) -> dict[str, dict[str, int]]:
+        return {place: vars(state) for place, state in self._engine.memory().items()}
+
+    def attach(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.undo.append(self._engine.subscribe(self._on_event))
+        if self._engine.optimizer is not None:
+            self.undo.append(self._engine.optimizer.register_step_pre_hook(self._before_update).remove)
+
+    def _on_event(self, event: events.Event) -> None:
+        recorder, engine = self._recorder, self._engine
+        if isinstance(event, events.PhaseStarted) and event.phase == "backward":
+            if engine.zero.reducer.is_empty:  # loading a checkpoint starts the window again
+                recorder.autograd.discard_window()
+        elif isinstance(event, events.NormComputed):
+            claims = recorder.claims
+            claims.norm, claims.limit, claims.loss_scale = event.norm, event.limit, event.loss_scale
+            recorder.reduced(
+                ((one, engine.shards[one.name].grad) for one in self.pieces), 1 / event.loss_scale
+            )
+            with recorder.reading() as probe:
+                frozen = [shard for shard in engine.zero.trained if shard not in engine.zero.with_gradient]
+                probe.read_before(engine.optimizer, skipped={id(shard.master) for shard in frozen})
+        elif isinstance(event, events.WeightsUpdated | events.StepSkipped):
+            recorder.claims.skipped = isinstance(event, events.StepSkipped)
+            with recorder.reading() as probe:
+                probe.read_after()
+                probe.read_working("after")
+        recorder.on_event(event)
+
+    def _before_update(self, *_: object) -> None:
+        with self._recorder.reading() as probe:
+            probe.read_handed()
+
+
+def _piece(shard: Shard) -> Piece:
+    return Piece(
+        shard.name, shard.param, shard.kind, tuple(shard.shape), shard.numel, shard.dtype, shard.holders,
+        working=lambda: shard.piece if shard.transient else shard.param,
+        working_is_shard=shard.transient,
+        cuts=tuple(shard.chunk * holder for holder in range(1, shard.pieces)),
+        start=shard.start, stop=shard.stop, copies=shard.copies, master=shard.master,
+    )  # fmt: skip
+
+
+def _describe(engine: Any) -> RunInfo:
+    settings, accelerator = engine.settings, engine.accelerator
+    weights = [shard.dtype for shard in engine.shards.values() if shard.dtype.is_floating_point]
+    dtypes = [*weights, settings.communication_dtype, settings.accumulation_dtype]
+    return RunInfo(
+        source_version=__version__,
+        device=accelerator.name,
+        hardware=accelerator.profile.name if accelerator.name == "lab" else "",
+        clock=accelerator.clock,
+        stage=settings.zero.stage,
+        ep_size=max((one.ep_size for one in engine.module.modules() if isinstance(one, MoE)), default=None),
+        accumulation_steps=settings.accumulation_steps,
+        dtype=dtype_name(settings.dtype or next(iter(weights), "")),
+        gradient_dtypes=",".join(sorted({dtype_name(dtype) for dtype in dtypes if dtype})),
+        offload_optimizer=settings.zero.offload_optimizer,
+        offload_param=settings.zero.offload_param,
+        overlap_comm=settings.zero.overlap_comm,
+        optimizer="" if engine.optimizer is None else type(engine.optimizer).__name__,
+    )
