@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 
 import zmoe_lab as zl
-from zmoe_lab.apps.playground_run import CHOICES, Trial
+from zmoe_lab.apps.playground_run import CHOICES, PlaygroundRun
 
 
 def offered(control):
@@ -44,7 +44,7 @@ def test_a_failed_run_is_explained_and_the_last_one_stays(playground, monkeypatc
     def fail(trial):
         raise zl.RankError("Rank 0 was <killed>.")
 
-    monkeypatch.setattr(Trial, "run", fail)
+    monkeypatch.setattr(PlaygroundRun, "train", fail)
     trace, stage = playground.trace, playground.controls["stage"].value
     playground.controls["stage"].value = 0
     assert "Rank 0 was &lt;killed&gt;." in playground._status.value
@@ -56,7 +56,7 @@ def test_whatever_is_chosen_becomes_a_config_that_the_engine_accepts():
     for ranks, stage, ep_size, offload in product(
         *(CHOICES[key] for key in ("ranks", "stage", "ep_size", "offload"))
     ):
-        wanted = Trial(ranks, stage, ep_size, 1_000, offload, "bf16")
+        wanted = PlaygroundRun(ranks, stage, ep_size, 1_000, offload, "bf16")
         trial, reasons = wanted.made_possible()
         assert bool(reasons) == (trial != wanted)
         assert ranks % (trial.ep_size or 1) == 0

@@ -5,7 +5,7 @@ import torch
 
 import zmoe_lab as zl
 from tests.tracing.runs import make_config, make_engine, train
-from zmoe_lab.tracing.assembly.chunk import Rows
+from zmoe_lab.tracing.assembly.chunk import StepRows
 from zmoe_lab.tracing.gpu_times import GpuTimes, add_profile, without_own_reads
 from zmoe_lab.tracing.profiler import from_events
 
@@ -33,7 +33,7 @@ def test_waits_join_the_traces_clock_and_phases_without_the_tracers_own():
         span("kernel", "take", 260, 5, correlation=3, stream=7),
         span("cuda_runtime", "cudaStreamSynchronize", 220, 10, correlation=4),
     ]
-    rows = Rows()
+    rows = StepRows()
     rows.add("phases", phase="forward", micro=1, start_us=1000, end_us=1100)
     add_profile(rows, from_events(without_own_reads(events)), start_us=1000)
     assert [
@@ -47,14 +47,14 @@ def test_it_leaves_the_users_profiler_alone_and_ends_its_own():
     times = GpuTimes(enabled=True)
     with torch.profiler.profile():
         times.start(float)
-        times.stop(Rows())
+        times.stop(StepRows())
         assert torch.autograd._profiler_enabled()
     times.start(float)
     assert torch.autograd._profiler_enabled()
     with times.own_reads():
         torch.ones(3).sum()
     torch.ones(3).sum()
-    times.stop(Rows())
+    times.stop(StepRows())
     assert not torch.autograd._profiler_enabled()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from zmoe_lab import views
-from zmoe_lab.apps.playground_run import CHOICES, LABELS, Trial
+from zmoe_lab.apps.playground_run import CHOICES, LABELS, PlaygroundRun
 from zmoe_lab.ranks import RankError
 from zmoe_lab.tracing import Trace
 from zmoe_lab.views.picture import Picture
@@ -18,9 +18,9 @@ from zmoe_lab.views.still import WithStill
 class Playground(WithStill):
     """`controls` has a widget per setting. `trace` and `config` are those of the run that is shown."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, run: PlaygroundRun) -> None:
         super().__init__()
-        self._trial, self._adjusting = trial, False
+        self._run, self._adjusting = run, False
         self.controls = {
             name: widgets.Dropdown(
                 description=LABELS[name],
@@ -29,10 +29,10 @@ class Playground(WithStill):
             )
             for name in CHOICES
         }
-        self._offer(trial)
+        self._offer(run)
         self._status = widgets.HTML()
         began = time.perf_counter()
-        self.trace: Trace = trial.run()
+        self.trace: Trace = run.train()
         self.dashboard = views.dashboard(self.trace)
         self._report(began, [])
         row = widgets.HBox(list(self.controls.values()), layout={"flex_flow": "row wrap"})
@@ -42,40 +42,40 @@ class Playground(WithStill):
 
     @property
     def config(self) -> dict[str, Any]:
-        return self._trial.config()
+        return self._run.config()
 
     @property
     def figure(self) -> Picture:
         return self.dashboard.figure
 
-    def _offer(self, trial: Trial) -> None:
-        """Show `trial`, with only those choices that go with its other settings."""
+    def _offer(self, run: PlaygroundRun) -> None:
+        """Show `run`, with only those choices that go with its other settings."""
         self._adjusting = True
         try:
             for name, control in self.controls.items():
                 control.options = [
-                    (label, value) for value, label in CHOICES[name].items() if trial.allows(name, value)
+                    (label, value) for value, label in CHOICES[name].items() if run.allows(name, value)
                 ]
-                control.value = getattr(trial, name)
+                control.value = getattr(run, name)
         finally:
             self._adjusting = False
 
     def _changed(self, _: object) -> None:
         if self._adjusting:
             return
-        wanted = replace(self._trial, **{name: control.value for name, control in self.controls.items()})
-        trial, reasons = wanted.made_possible()
-        self._offer(trial)
+        wanted = replace(self._run, **{name: control.value for name, control in self.controls.items()})
+        run, reasons = wanted.made_possible()
+        self._offer(run)
         self._status.value = "Running…"
         began = time.perf_counter()
         try:
-            self.trace = trial.run()
+            self.trace = run.train()
         except (RankError, OSError, KeyboardInterrupt) as error:  # a widget's callback has no cell to fail in
-            self._offer(self._trial)
+            self._offer(self._run)
             cause = html.escape(str(error) or "Interrupted.")
             self._status.value = f"That run failed, so this is still the one before.<pre>{cause}</pre>"
             return
-        self._trial = trial
+        self._run = run
         self.dashboard.update(self.trace)
         self._report(began, reasons)
 
@@ -84,7 +84,7 @@ class Playground(WithStill):
         self._status.value = " ".join([ran, *(f"<b>{reason}</b>" for reason in reasons)])
 
     def __repr__(self) -> str:
-        return f"playground({', '.join(f'{name}={value!r}' for name, value in asdict(self._trial).items())})"
+        return f"playground({', '.join(f'{name}={value!r}' for name, value in asdict(self._run).items())})"
 
 
 def playground(
@@ -97,10 +97,10 @@ def playground(
     precision: str = "fp32",
 ) -> Playground:
     """Train a small MoE model again whenever a control changes. `ep_size=0` makes it dense."""
-    trial = Trial(ranks, stage, ep_size, bucket_size, offload, precision)
-    for name, value in asdict(trial).items():
+    run = PlaygroundRun(ranks, stage, ep_size, bucket_size, offload, precision)
+    for name, value in asdict(run).items():
         if value not in list(CHOICES[name]):
             raise ValueError(f"{name} must be one of {', '.join(map(repr, CHOICES[name]))}, not {value!r}.")
-    if reasons := trial.made_possible()[1]:
+    if reasons := run.made_possible()[1]:
         raise ValueError(" ".join(reasons))
-    return Playground(trial)
+    return Playground(run)

@@ -1,4 +1,4 @@
-"""Count what the planner needs of a model, which may be only a number."""
+"""The parameter counts that the planner works from: those of a module, a `config.json` or a bare number."""
 
 import math
 import os
@@ -22,11 +22,11 @@ _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
 @dataclass(frozen=True)
-class Tensors:
-    """A model's parameter tensors of one sort."""
+class ParameterCount:
+    """The elements in those of a model's parameters that are alike in size, type and sharding."""
 
-    each: float  # elements in one of them; infinite where the model is only a number
-    total: float  # with every rank's experts
+    each: float  # elements in one parameter; infinite where the model is only a number
+    total: float  # elements in all of them, counting the experts of every rank
     expert: bool = False
     ep_size: int = 1
     itemsize: int = 4
@@ -47,19 +47,19 @@ def parse_count(value: object, name: str) -> float:
     return float(value)
 
 
-def count_number(parameters: object, expert_parameters: object) -> list[Tensors]:
+def count_number(parameters: object, expert_parameters: object) -> list[ParameterCount]:
     total = parse_count(parameters, "The model")
     experts = parse_count(expert_parameters, "expert_parameters")
     if total < 1:
         raise ValueError("The model needs at least one parameter.")
     if experts > total:
         raise ValueError("expert_parameters is a part of the model's parameters, so it cannot be more.")
-    sorts = [Tensors(math.inf, total - experts), Tensors(math.inf, experts, expert=True)]
-    return [sort for sort in sorts if sort.total]
+    counts = [ParameterCount(math.inf, total - experts), ParameterCount(math.inf, experts, expert=True)]
+    return [count for count in counts if count.total]
 
 
-def count_module(model: nn.Module) -> list[Tensors]:
-    sorts: Counter[tuple[int, bool, int, int, bool]] = Counter()
+def count_module(model: nn.Module) -> list[ParameterCount]:
+    alike: Counter[tuple[int, bool, int, int, bool]] = Counter()
     seen = set()
     layouts = module_layouts(model)
     for name, module in model.named_modules():
@@ -72,12 +72,12 @@ def count_module(model: nn.Module) -> list[Tensors]:
                 numel = (
                     owner.shard_of[id(param)].numel if owner else getattr(param, "ds_numel", param.numel())
                 )
-                sorts[numel, expert, layout.ep_size, param.element_size(), param.requires_grad] += 1
-    if not any(numel for numel, *_ in sorts):
+                alike[numel, expert, layout.ep_size, param.element_size(), param.requires_grad] += 1
+    if not any(numel for numel, *_ in alike):
         raise ValueError("The model has no parameters.")
     return [
-        Tensors(numel, numel * count * ep_size, expert, ep_size, itemsize, trained)
-        for (numel, expert, ep_size, itemsize, trained), count in sorts.items()
+        ParameterCount(numel, numel * count * ep_size, expert, ep_size, itemsize, trained)
+        for (numel, expert, ep_size, itemsize, trained), count in alike.items()
     ]
 
 

@@ -45,15 +45,15 @@ def plan(
     `config` is a DeepSpeed config, which the keywords override; with neither, the plan is for bf16 and Adam.
     `tokens` per rank and micro-batch adds the all-to-alls of the model's `zl.MoE` layers.
     """
-    ranks = _whole("ranks", ranks)
-    ep_size = None if ep_size is None else _whole("ep_size", ep_size)
+    ranks = _positive_int("ranks", ranks)
+    ep_size = None if ep_size is None else _positive_int("ep_size", ep_size)
     if device_gb is not None and not (isinstance(device_gb, int | float) and 0 < device_gb < 1e9):
         raise ValueError(f"device_gb must be a positive number of GB, not {device_gb!r}.")
     model = build_without_memory(model) if is_path(model) else model
     is_module = isinstance(model, nn.Module)
     if is_module and expert_parameters:
         raise ValueError("expert_parameters goes with a parameter count. A module's experts are found in it.")
-    tensors = count_module(model) if is_module else count_number(model, expert_parameters)
+    counts = count_module(model) if is_module else count_number(model, expert_parameters)
     layers = [layer for layer in model.modules() if isinstance(layer, MoE)] if is_module else []
 
     settings = None if config is None else read_config(config).resolve(ranks, hidden_size(model))
@@ -61,9 +61,9 @@ def plan(
     dtype = settings.dtype if settings else torch.bfloat16
     dtype = dtype if precision is None else _choose("precision", precision, PRECISIONS)
     threshold = (settings.zero if settings else ZeroSettings()).param_persistence_threshold
-    weights = [sort.weights(ep_size, dtype.itemsize if dtype else None, threshold) for sort in tensors]
+    weights = [count.weights(ep_size, dtype.itemsize if dtype else None, threshold) for count in counts]
 
-    has_experts = any(sort.expert for sort in tensors)
+    has_experts = any(count.expert for count in counts)
     if ep_size not in (None, 1) and not has_experts:
         raise ValueError("ep_size needs experts: give expert_parameters, or a model with MoE layers.")
     for size in {part.ep_size for part in weights}:
@@ -78,11 +78,11 @@ def plan(
         if not layers:
             raise ValueError("tokens needs a model with zl.MoE layers: nothing else sends tokens.")
         for layer in layers:
-            slots = slots_of(layer, _whole("tokens", tokens, 2**40))
+            slots = slots_of(layer, _positive_int("tokens", tokens, 2**40))
             routed += token_elements(
                 slots, layer.hidden_size, ep_size or layer.ep_size, workload.accumulation_steps
             )
-    expert_numel = sum(sort.total for sort in tensors if sort.expert)
+    expert_numel = sum(count.total for count in counts if count.expert)
     chosen_stage = settings.zero.stage if settings else None
     return Plan(weights, workload, expert_numel, routed, chosen_stage, device_gb * 1e9 if device_gb else None)
 
@@ -103,7 +103,9 @@ def _workload(
             accumulation_itemsize=summed.itemsize if summed else None,
         )
     if accumulation_steps is not None:
-        workload = replace(workload, accumulation_steps=_whole("accumulation_steps", accumulation_steps))
+        workload = replace(
+            workload, accumulation_steps=_positive_int("accumulation_steps", accumulation_steps)
+        )
     if offload is not None:
         optimizer, parameters = _choose("offload", offload, OFFLOADS)
         workload = replace(workload, offload_optimizer=optimizer, offload_param=parameters)
@@ -121,7 +123,7 @@ def _moments(choice: Choice | None) -> int:
     return sum(getattr(value, "shape", None) == weight.shape for value in optimizer.state[weight].values())
 
 
-def _whole(name: str, value: Any, most: int = _MOST_RANKS) -> int:
+def _positive_int(name: str, value: Any, most: int = _MOST_RANKS) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= most:
         raise ValueError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}.")
     return operator.index(value)

@@ -27,7 +27,7 @@ _STEPS, _EXPERTS, _CONTEXT, _BATCH = 2, 4, 16, 4
 
 
 @dataclass(frozen=True)
-class Trial:
+class PlaygroundRun:
     ranks: int
     stage: int
     ep_size: int
@@ -36,21 +36,21 @@ class Trial:
     precision: str
 
     def allows(self, name: str, value: Any) -> bool:
-        """Ranks and stage are always free, and the settings that depend on them follow."""
+        """Whether this setting can take `value`. Ranks and stage always can: other settings give way."""
         return getattr(replace(self, **{name: value}).made_possible()[0], name) == value
 
-    def made_possible(self) -> tuple["Trial", list[str]]:
-        """The nearest trial that can run, and why it differs."""
-        trial, reasons = self, []
+    def made_possible(self) -> tuple["PlaygroundRun", list[str]]:
+        """The nearest settings that go together, and why they differ."""
+        run, reasons = self, []
         if self.ep_size and self.ranks % self.ep_size:
-            trial = replace(trial, ep_size=math.gcd(self.ranks, self.ep_size))
+            run = replace(run, ep_size=math.gcd(self.ranks, self.ep_size))
             reasons.append(
-                f"ep must divide the ranks: {self.ranks} allows ep {trial.ep_size}, not {self.ep_size}."
+                f"ep must divide the ranks: {self.ranks} allows ep {run.ep_size}, not {self.ep_size}."
             )
         if self.offload == "all" and self.stage < 3:
-            trial = replace(trial, offload="optimizer")
+            run = replace(run, offload="optimizer")
             reasons.append("Only stage 3 shards parameters, so below it only the optimizer can be offloaded.")
-        return trial, reasons
+        return run, reasons
 
     def config(self) -> dict[str, Any]:
         """DeepSpeed's defaults would hide every mechanism on so small a model, so the sizes are set."""
@@ -72,18 +72,18 @@ class Trial:
             },
         }
 
-    def run(self) -> Trace:
+    def train(self) -> Trace:
         return launch(_train, self, ranks=self.ranks, device="lab", timeout=60).trace
 
 
-def _train(trial: Trial) -> None:
+def _train(run: PlaygroundRun) -> None:
     torch.manual_seed(0)
     text = Text()
-    experts = _EXPERTS if trial.ep_size else 0
+    experts = _EXPERTS if run.ep_size else 0
     shape = GPTConfig(
-        text.vocab_size, _CONTEXT, width=32, layers=1, experts=experts, ep_size=trial.ep_size or 1
+        text.vocab_size, _CONTEXT, width=32, layers=1, experts=experts, ep_size=run.ep_size or 1
     )
-    engine, *_ = initialize(model=GPT(shape), config=trial.config())
+    engine, *_ = initialize(model=GPT(shape), config=run.config())
     with trace(engine):
         for batch in text.batches(_STEPS, _BATCH, _CONTEXT):
             engine.backward(engine(batch.to(engine.device, non_blocking=True)))

@@ -11,7 +11,7 @@ from types import ModuleType
 from zmoe_lab.zero.owners import owners
 
 
-class Collector:
+class GarbageCollector:
     def __init__(self) -> None:
         self._modules = len(sys.modules)
 

@@ -13,7 +13,7 @@ from zmoe_lab.ranks import failures
 from zmoe_lab.ranks.messages import HandedOver, Pulse, Raised, Returned, Traced, Warned
 from zmoe_lab.ranks.output import Console
 from zmoe_lab.ranks.process import RankProcess
-from zmoe_lab.ranks.results import RankError, Recording
+from zmoe_lab.ranks.results import RankError, TraceCollector
 from zmoe_lab.ranks.state import RankState
 
 DEADLOCK_SECONDS = 5.0  # when no rank at all can move, there is no point in waiting for the timeout
@@ -25,7 +25,7 @@ class Job:
         self,
         processes: list[RankProcess],
         timeout: float | None,
-        recording: Recording,
+        recording: TraceCollector,
         on_tick: Callable[[], None] | None = None,
     ) -> None:
         self.states = [RankState(process) for process in processes]

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from zmoe_lab.ranks.results import Recording
+from zmoe_lab.ranks.results import TraceCollector
 
 if TYPE_CHECKING:
     from zmoe_lab.tracing import Trace
@@ -15,7 +15,7 @@ MAX_SHARE = 0.2  # of the time spent drawing: the ranks need the cores, and wait
 
 
 class LiveDashboard:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: TraceCollector) -> None:
         self._recording = recording
         self._dashboard: Any = None
         self._still: Any = None  # the output that a saved notebook shows

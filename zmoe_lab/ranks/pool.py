@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from zmoe_lab.ranks import cells
 from zmoe_lab.ranks.pickling import dump_call
-from zmoe_lab.ranks.results import RankError, Recording, Run
+from zmoe_lab.ranks.results import RankError, Run, TraceCollector
 from zmoe_lab.ranks.world import World
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def launch(
     """
     payload = dump_call(fn, args)
     with World(ranks, device, timeout) as world:
-        return world.call(payload, Recording(), live=live, keep_ranks=False)
+        return world.call(payload, TraceCollector(), live=live, keep_ranks=False)
 
 
 class Ranks:
@@ -40,7 +40,7 @@ class Ranks:
     def __init__(self, n: int, device: object = "auto", timeout: float | None = DEFAULT_TIMEOUT) -> None:
         self._world = World(n, device, timeout)
         self._closed = False
-        self._recording = Recording()
+        self._recording = TraceCollector()
         self._world.start()
         if ipython := cells.shell():
             # This lets go of the previous ranks, so running a set-up cell twice leaves no processes over.
@@ -77,7 +77,7 @@ class Ranks:
         """Start again with fresh processes and no variables."""
         self._world.stop()
         self._closed = False
-        self._recording = Recording()
+        self._recording = TraceCollector()
         self._world.start()
 
     def close(self) -> None:
@@ -124,7 +124,7 @@ class Ranks:
                 )
         if not self._world.running:
             self.restart()
-        recording = Recording() if new_trace else self._recording
+        recording = TraceCollector() if new_trace else self._recording
         try:
             return self._world.call(payload, recording, live=live, keep_ranks=True, ends_trace=new_trace)
         except BaseException as error:

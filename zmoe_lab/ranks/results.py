@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from zmoe_lab.tracing import Trace, TraceBuilder
 
 
-class Recording:
+class TraceCollector:
     """The pieces of trace that the ranks have handed over."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ def _label_cells(trace: "Trace") -> None:
 class Run(Sequence[Any]):
     """`run[r]` is what rank r returned."""
 
-    def __init__(self, values: list[Any], recording: Recording) -> None:
+    def __init__(self, values: list[Any], recording: TraceCollector) -> None:
         self._values = values
         self._recording = recording
 
@@ -97,7 +97,7 @@ class RankError(RuntimeError):
         self.rank = rank
         self.traceback = escape_undecodable(traceback)
         self.exception = exception
-        self._recording = Recording()
+        self._recording = TraceCollector()
 
     @property
     def trace(self) -> "Trace | None":

@@ -27,7 +27,7 @@ from zmoe_lab import device
 from zmoe_lab.comm.world import FOR_EVER, listen_on_loopback, patient_threads
 from zmoe_lab.events import CollectiveStarted, Event
 from zmoe_lab.ranks.forkserver import kill_group
-from zmoe_lab.ranks.garbage import Collector
+from zmoe_lab.ranks.garbage import GarbageCollector
 from zmoe_lab.ranks.journal import Journal
 from zmoe_lab.ranks.messages import (
     PULSE_SECONDS,
@@ -77,7 +77,7 @@ class Worker:
         signal.signal(signal.SIGINT, self.on_interrupt)
         warnings.showwarning = self.on_warning
         threading.Thread(target=self.watch, args=(os.getppid(),), name="zmoe pulse", daemon=True).start()
-        collector = Collector()
+        collector = GarbageCollector()
         with suppress(EOFError, OSError):
             while command := self.channel.recv():
                 self.busy = True

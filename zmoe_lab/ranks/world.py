@@ -15,7 +15,7 @@ from zmoe_lab.ranks.live import LiveDashboard
 from zmoe_lab.ranks.messages import Call, Join, Surroundings
 from zmoe_lab.ranks.pickling import dumps
 from zmoe_lab.ranks.process import RankProcess
-from zmoe_lab.ranks.results import Recording, Run
+from zmoe_lab.ranks.results import Run, TraceCollector
 
 MAX_RANKS = 128
 _INSIDE_A_RANK = "ZMOE_LAB_RANK_PID"
@@ -63,7 +63,7 @@ class World:
                 own = {"RANK": process.rank, "LOCAL_RANK": process.rank, _INSIDE_A_RANK: process.pid}
                 environment = shared | {name: str(value) for name, value in own.items()}
                 process.send(Join(environment, dumps(self.device), threads, self.timeout, Surroundings()))
-            Job(self.running, None, Recording()).results(keep_ranks=False)
+            Job(self.running, None, TraceCollector()).results(keep_ranks=False)
         except BaseException:
             self.kill()
             raise
@@ -81,7 +81,13 @@ class World:
         }
 
     def call(
-        self, payload: bytes, recording: Recording, *, live: bool, keep_ranks: bool, ends_trace: bool = True
+        self,
+        payload: bytes,
+        recording: TraceCollector,
+        *,
+        live: bool,
+        keep_ranks: bool,
+        ends_trace: bool = True,
     ) -> Run:
         dashboard = LiveDashboard(recording) if live and cells.shell() else None
         with self._one_call:

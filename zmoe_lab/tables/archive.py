@@ -43,7 +43,7 @@ def write(trace: TraceData, stream: BinaryIO) -> None:
                 pq.write_table(table, member, compression="none", store_schema=False)
 
 
-class Reader:
+class ArchiveReader:
     """Reads the files of one trace, which share one allowance of memory."""
 
     def __init__(self) -> None:

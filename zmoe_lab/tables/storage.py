@@ -138,7 +138,7 @@ def _remove_replaced(file: Path) -> None:
 
 
 def _read(one: _Save) -> TraceData:
-    reader = archive.Reader()
+    reader = archive.ArchiveReader()
     parts = []
     for rank, file in sorted(one.files.items()):
         limits.check_file(file, file.parent)

@@ -11,7 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from zmoe_lab.tables.data import TraceData
-from zmoe_lab.tracing.assembly.chunk import Rows
+from zmoe_lab.tracing.assembly.chunk import StepRows
 from zmoe_lab.tracing.profiler import from_events
 
 PROFILED_STEPS = 8
@@ -37,7 +37,7 @@ class GpuTimes:
     def own_reads(self) -> AbstractContextManager[Any]:
         return record_function(_OWN_READS) if self._profile is not None else nullcontext()
 
-    def stop(self, rows: Rows) -> None:
+    def stop(self, rows: StepRows) -> None:
         """Add what the profiler saw to the step's rows."""
         running, self._profile = self._profile, None
         if running is not None:
@@ -66,7 +66,7 @@ def without_own_reads(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def add_profile(rows: Rows, seen: TraceData, start_us: float) -> None:
+def add_profile(rows: StepRows, seen: TraceData, start_us: float) -> None:
     def shifted(table: str) -> list[Any]:
         frame = seen.tables[table]
         moments = {

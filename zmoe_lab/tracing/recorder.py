@@ -17,12 +17,12 @@ from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tables.schema import rank_text
 from zmoe_lab.tracing.assembly import outbox
 from zmoe_lab.tracing.assembly.builder import RankLog
-from zmoe_lab.tracing.assembly.chunk import MAX_ROWS, Chunk, Rows
+from zmoe_lab.tracing.assembly.chunk import MAX_ROWS, Chunk, StepRows
 from zmoe_lab.tracing.gpu_times import PROFILED_STEPS, GpuTimes
 from zmoe_lab.tracing.probes.autograd import AutogradProbe
 from zmoe_lab.tracing.probes.optimizer import OptimizerProbe
 from zmoe_lab.tracing.probes.sampling import Piece, Watchlist
-from zmoe_lab.tracing.probes.timeline import Timeline
+from zmoe_lab.tracing.probes.timeline import TimelineProbe
 from zmoe_lab.tracing.sources.base import Source, dtype_name
 
 
@@ -59,7 +59,7 @@ class Recorder:
         self._closing = threading.RLock()  # a watchdog may stop the recording from another thread
 
         watchlist = Watchlist(source.pieces)
-        self.timeline = Timeline(source.accelerator, source.memory, source.memory_is_cheap)
+        self.timeline = TimelineProbe(source.accelerator, source.memory, source.memory_is_cheap)
         self.autograd = AutogradProbe(watchlist)
         self.optimizer = OptimizerProbe(watchlist, source.fresh)
         self._gpu_times = GpuTimes(enabled=self.info.device == "cuda")
@@ -81,8 +81,8 @@ class Recorder:
         self._reduced = False
         self._unscale = 1.0
 
-    def _describe(self, watchlist: Watchlist) -> Rows:
-        rows = Rows()
+    def _describe(self, watchlist: Watchlist) -> StepRows:
+        rows = StepRows()
         for piece in watchlist.pieces:
             rows.add(
                 "parameters", parameter=piece.name, kind=piece.kind, shape="x".join(map(str, piece.shape)),
@@ -171,7 +171,7 @@ class Recorder:
         self._whole_window = True
         self._begin_step()
 
-    def _send(self, rows: Rows, detail: bool = True) -> None:
+    def _send(self, rows: StepRows, detail: bool = True) -> None:
         for table in rows.overflowed:
             note = f"Some step had more than {MAX_ROWS:,} rows of `{table}`. The rest of them were dropped."
             self.info.notes += [] if note in self.info.notes else [note]

@@ -23,14 +23,14 @@ DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
 SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
 
 
-class _State(threading.local):
+class _GuardState(threading.local):
     inside = False
     error: BaseException | None = None
     resend: Iterable[None] = ()  # running through it sends the signals that were held back
     handlers: list[Any] | None = None  # as we left them; Jupyter sets its own before every cell
 
 
-_state = _State()
+_state = _GuardState()
 # Each step raises the pending exception, if there is one. Unlike a call, a step runs no signal handler.
 _pending = itertools.starmap(ctypes.pythonapi.PyErr_Occurred, itertools.repeat(()))
 

@@ -1,6 +1,6 @@
 """Device memory: host memory under another name, with an exact account.
 
-Every `lab` storage has a `Block` that holds the host storage with the same bytes. Operators run on
+Every `lab` storage has a `HostBacking` that holds the host storage with the same bytes. Operators run on
 host aliases of their arguments, and the device adopts their results without a copy.
 """
 
@@ -63,7 +63,7 @@ class Account:
 account = Account()
 
 
-class Block:
+class HostBacking:
     """The host's side of one device storage."""
 
     __slots__ = ("bases", "host")
@@ -89,32 +89,32 @@ def bytes_of(host: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(host)
 
 
-def block_of(storage: Any) -> Block:
+def backing_of(storage: Any) -> HostBacking:
     try:
-        return storage._block
+        return storage._backing
     except AttributeError:
         # torch's C++ made this storage around memory that we own, as it does to save one.
         host: Any = torch._C._construct_storage_from_data_pointer(
             storage.data_ptr(), torch.device("cpu"), storage.nbytes()
         )
-        storage._block = Block(host, {})
-        return storage._block
+        storage._backing = HostBacking(host, {})
+        return storage._backing
 
 
 def host_alias(tensor: Tensor) -> Tensor:
     """A host tensor on the memory of a device tensor."""
-    block = block_of(tensor.untyped_storage())
-    base = block.bases.get(tensor.dtype)
+    backing = backing_of(tensor.untyped_storage())
+    base = backing.bases.get(tensor.dtype)
     if base is None:
         with torch.inference_mode(False):  # it is kept, and must stay writable after that mode ends
-            base = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(block.host)
-        block.bases[tensor.dtype] = base
+            base = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(backing.host)
+        backing.bases[tensor.dtype] = base
     try:
         alias = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     except RuntimeError:
         raise RuntimeError(
             f"a lab tensor of shape {tuple(tensor.shape)} was used after its storage was freed "
-            f"(the storage now has {block.host.nbytes()} bytes)"
+            f"(the storage now has {backing.host.nbytes()} bytes)"
         ) from None
     if tensor.is_conj():
         torch._C._set_conj(alias, True)
@@ -132,7 +132,7 @@ def adopt(result: Tensor) -> Tensor:
     host._on_lab = True
     tensor = relabel(result, DL_LAB)
     storage: Any = tensor.untyped_storage()
-    storage._block = Block(host, {result.dtype: result})
+    storage._backing = HostBacking(host, {result.dtype: result})
     account.charge(storage, storage.nbytes())
     return tensor
 
@@ -147,7 +147,7 @@ def rebind(storage: Any, host: Any) -> None:
         storage._swap_data_ptr_(new_storage(0))
     storage._swap_data_ptr_(relabel(bytes_of(host), DL_LAB).untyped_storage())
     host._on_lab = True
-    storage._block = Block(host, {})
+    storage._backing = HostBacking(host, {})
 
 
 def resize(storage: UntypedStorage, nbytes: int) -> None:
@@ -157,7 +157,7 @@ def resize(storage: UntypedStorage, nbytes: int) -> None:
     memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
     account.charge(storage, nbytes)
     if kept := min(nbytes, storage.nbytes()):
-        memory[:kept] = bytes_of(block_of(storage).host)[:kept]
+        memory[:kept] = bytes_of(backing_of(storage).host)[:kept]
     rebind(storage, memory.untyped_storage())
 
 

@@ -28,7 +28,7 @@ def run_view(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return overload(name)._handle.redispatch_boxed(HOST_KEY, *args, **kwargs)
 
 
-class Plan:
+class OperatorInfo:
     """What an operator's schema and the rules say about it, worked out on first use."""
 
     def __init__(self, name: str) -> None:
@@ -46,16 +46,16 @@ class Plan:
         self.flops = rules.FLOPS.get(self.name)
 
 
-plan_for = cache(Plan)
+info_for = cache(OperatorInfo)
 
 
 class Operands:
     """The arguments of one call, as the host's kernel needs them."""
 
-    __slots__ = ("has_number", "plan", "reads", "stray", "writes", "written")
+    __slots__ = ("has_number", "info", "reads", "stray", "writes", "written")
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, info: OperatorInfo) -> None:
+        self.info = info
         self.reads: list[Tensor] = []
         self.writes: list[Tensor] = []
         self.written: list[Tensor] = []  # the device tensors behind `writes`
@@ -63,17 +63,17 @@ class Operands:
         self.has_number = False
 
     def convert(self, place: int | str, value: Any) -> Any:
-        plan = self.plan
-        if place not in plan.tensor_places:
+        info = self.info
+        if place not in info.tensor_places:
             return HOST if type(value) is torch.device else value
         if isinstance(value, Tensor):
             if value.is_cpu:
                 # As on CUDA, a host scalar may be read. Nothing else on the host may take part.
-                if (value.dim() and place not in plan.host_allowed) or place in plan.written:
+                if (value.dim() and place not in info.host_allowed) or place in info.written:
                     self.stray = value
                 return value
             alias = host_alias(value)
-            if place in plan.written:
+            if place in info.written:
                 self.writes.append(alias)
                 self.written.append(value)
             else:
@@ -86,28 +86,28 @@ class Operands:
 
 
 def run(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    plan = plan_for(name)
-    operands = Operands(plan)
+    info = info_for(name)
+    operands = Operands(info)
     convert = operands.convert
     host_args = [convert(place, value) for place, value in enumerate(args)]
     host_kwargs = {place: convert(place, value) for place, value in kwargs.items()} if kwargs else kwargs
     if operands.stray is not None:
-        if plan.name.startswith("_foreach_"):  # such a list may mix devices, so take it item by item
+        if info.name.startswith("_foreach_"):  # such a list may mix devices, so take it item by item
             return run_view(name, *args, **kwargs)
         raise RuntimeError(
             "Expected all tensors to be on the same device, but found at least two devices, lab:0 and cpu! "
-            f"({plan.name} got a host tensor of shape {tuple(operands.stray.shape)})"
+            f"({info.name} got a host tensor of shape {tuple(operands.stray.shape)})"
         )
-    if flights.on_device and machine.checking and plan.name != "is_set_to":
-        flights.check_device(plan.name, operands.reads, operands.writes)
-    if plan.waits is not None and plan.waits(args, kwargs) and not rules.cuda_avoids_wait():
-        machine.drain(rules.WAIT_NAMES.get(plan.name, plan.name))
+    if flights.on_device and machine.checking and info.name != "is_set_to":
+        flights.check_device(info.name, operands.reads, operands.writes)
+    if info.waits is not None and info.waits(args, kwargs) and not rules.cuda_avoids_wait():
+        machine.drain(rules.WAIT_NAMES.get(info.name, info.name))
 
     try:
         if operands.has_number:  # only torch's Python binding knows how to promote it
-            result = plan.op.overloadpacket(*host_args, **host_kwargs)
+            result = info.op.overloadpacket(*host_args, **host_kwargs)
         else:
-            result = plan.op._handle.redispatch_boxed(HOST_KEY, *host_args, **host_kwargs)
+            result = info.op._handle.redispatch_boxed(HOST_KEY, *host_args, **host_kwargs)
     except RuntimeError as error:
         if "DefaultCPUAllocator" in str(error):
             raise torch.OutOfMemoryError(f"lab out of memory: the host has none left ({error})") from None
@@ -116,14 +116,14 @@ def run(name: str, /, *args: Any, **kwargs: Any) -> Any:
     for tensor, alias in zip(operands.written, operands.writes, strict=True):
         if tensor.shape != alias.shape or tensor.stride() != alias.stride() or alias.is_conj():
             _follow(tensor, alias)
-    if plan.returns_arguments:
+    if info.returns_arguments:
         made: list[Tensor] = []
-        originals = [kwargs[place] if isinstance(place, str) else args[place] for place in plan.written]
+        originals = [kwargs[place] if isinstance(place, str) else args[place] for place in info.written]
         outcome = tuple(originals) if isinstance(result, tuple) else originals[0]
     else:
         outcome = _adopt_all(result, made := [])
-    if plan.name not in rules.NO_KERNEL:
-        _charge_time(plan, operands, made, host_args, result)
+    if info.name not in rules.NO_KERNEL:
+        _charge_time(info, operands, made, host_args, result)
     return outcome
 
 
@@ -147,14 +147,16 @@ def _follow(tensor: Tensor, alias: Tensor) -> None:
     torch._C._set_conj(tensor, alias.is_conj())
 
 
-def _charge_time(plan: Plan, operands: Operands, made: list[Tensor], args: list[Any], result: Any) -> None:
+def _charge_time(
+    info: OperatorInfo, operands: Operands, made: list[Tensor], args: list[Any], result: Any
+) -> None:
     tensors = operands.writes + operands.reads + made
     nbytes = 0
     for tensor in tensors:
         nbytes += tensor.nbytes
-    if plan.name in rules.PARTIAL and tensors:
+    if info.name in rules.PARTIAL and tensors:
         nbytes = 2 * (nbytes - tensors[0].nbytes)
-    if plan.flops is None:
-        machine.kernel(plan.name, nbytes)
+    if info.flops is None:
+        machine.kernel(info.name, nbytes)
     else:
-        machine.kernel(plan.name, nbytes, plan.flops(args, result), tensors[0].dtype in HALF)
+        machine.kernel(info.name, nbytes, info.flops(args, result), tensors[0].dtype in HALF)

@@ -34,7 +34,7 @@ def _resize(storage: Any, nbytes: int) -> Any:
     if not _is_lab(storage.device):
         return _Base.resize_(storage, nbytes)
     if flights.on_device and machine.checking and nbytes != storage.nbytes():
-        everything = memory.bytes_of(memory.block_of(storage).host)
+        everything = memory.bytes_of(memory.backing_of(storage).host)
         # The copy stream tells the allocator what it uses, so only collectives are at risk.
         flights.check_device("resizing a storage", [], [everything], lane="copy")
     memory.resize(storage, nbytes)

@@ -43,7 +43,7 @@ class _CheckOperators(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-class InFlight(Tensor):
+class InFlightTensor(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -68,7 +68,7 @@ def _in_flight(tensor: Tensor) -> bool:
 def watch(tensor: Tensor) -> None:
     for candidate in (tensor, tensor._base):
         if type(candidate) is Tensor and candidate.is_cpu and _in_flight(candidate):
-            candidate.__class__ = InFlight
+            candidate.__class__ = InFlightTensor
             _watched.append(weakref.ref(candidate))
 
 

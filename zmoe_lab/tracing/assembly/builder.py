@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.tables.evidence import derive
 from zmoe_lab.tables.joining import join
-from zmoe_lab.tracing.assembly.chunk import Chunk, Rows, unpack
+from zmoe_lab.tracing.assembly.chunk import Chunk, StepRows, unpack
 from zmoe_lab.tracing.data import Trace
 
 KEPT_AT_EACH_END = 4  # steps whose detail goes last: faults show at the start, and crashes at the end
@@ -50,7 +50,7 @@ class RankLog:
         """End the recording of a rank whose process was stopped, unless the rank had ended it."""
         rank, step, _ = self._summaries[-1]
         if "endings" not in unpack(self._summaries[-1:]):
-            rows = Rows()
+            rows = StepRows()
             rows.add("endings", micro=-1, phase="", how="suspended", error="")
             # The first chunk only describes the model, and has the number of the first step.
             self._summaries.append((rank, step + (len(self) > 1), rows.pack(summary=True)))

@@ -35,7 +35,7 @@ class Chunk:
     detail: bytes
 
 
-class Rows:
+class StepRows:
     """Plain Python and NumPy, because a DataFrame per step would cost more than all the rest."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from zmoe_lab.tracing.assembly.chunk import Rows
+from zmoe_lab.tracing.assembly.chunk import StepRows
 from zmoe_lab.tracing.probes.sampling import Piece, Reading, Watchlist, readable
 
 
@@ -86,7 +86,7 @@ class AutogradProbe:
         if gradient is not None and gradient.numel() == piece.numel:
             self._open.gradients.add(self._watchlist.whole[piece.name], gradient)
 
-    def finish(self, rows: Rows | None) -> float:
+    def finish(self, rows: StepRows | None) -> float:
         """Write the window's passes into `rows`, if given, and forget them. Returns their mean loss."""
         passes, self._passes = self._passes, []
         losses = [float(one.loss) for one in passes]
@@ -94,7 +94,7 @@ class AutogradProbe:
             self._write(passes, rows)
         return float(np.mean(losses)) if losses else np.nan
 
-    def _write(self, passes: list[_Pass], rows: Rows) -> None:
+    def _write(self, passes: list[_Pass], rows: StepRows) -> None:
         for micro in sorted({one.micro for one in passes}):
             own = [one for one in passes if one.micro == micro]
             values = sum(one.gradients.total(len(self._watchlist)) / one.scale() for one in own)

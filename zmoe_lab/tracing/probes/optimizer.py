@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zmoe_lab.optim import squared_norm
 from zmoe_lab.tables.rounding import FLOAT32
-from zmoe_lab.tracing.assembly.chunk import Rows
+from zmoe_lab.tracing.assembly.chunk import StepRows
 from zmoe_lab.tracing.probes.sampling import Piece, Reading, Spots, Watchlist, readable
 
 _ADAMS = {
@@ -131,7 +131,7 @@ class OptimizerProbe:
     def lr(self) -> float:
         return self._groups[0]["lr"] if self._groups else np.nan
 
-    def finish(self, rows: Rows, unscale: float, skipped: bool, finished: bool) -> dict[str, Any]:
+    def finish(self, rows: StepRows, unscale: float, skipped: bool, finished: bool) -> dict[str, Any]:
         """Write the step into `rows`, and return what was measured for its `norms` row."""
         self.read_after()
         size = len(self._watchlist)

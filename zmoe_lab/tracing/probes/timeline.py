@@ -10,7 +10,7 @@ import torch
 from zmoe_lab import events
 from zmoe_lab.device import Accelerator
 from zmoe_lab.tables.schema import rank_text
-from zmoe_lab.tracing.assembly.chunk import Row, Rows
+from zmoe_lab.tracing.assembly.chunk import Row, StepRows
 from zmoe_lab.tracing.probes.sampling import readable
 
 MemoryReader = Callable[[], dict[str, dict[str, int]]]  # place -> kind -> bytes
@@ -19,7 +19,7 @@ _KINDS = ("parameters", "gradients", "optimizer", "buffers")
 _ENGINE_SITE = re.compile(r"[/\\](deepspeed|zmoe_lab[/\\](engine|zero|moe|optim|comm|prune))[/\\]")
 
 
-class Timeline:
+class TimelineProbe:
     def __init__(self, accelerator: Accelerator, read_memory: MemoryReader, often: bool) -> None:
         self._memory_often = often
         self._accelerator, self._read_memory = accelerator, read_memory
@@ -46,7 +46,7 @@ class Timeline:
         self._begin()
 
     def _begin(self) -> None:
-        self.rows = Rows()
+        self.rows = StepRows()
         self._collectives: dict[int, list[Row]] = {}  # the rows that wait for a collective's times
         self._bucket: Row | None = None
         self._routes: list[tuple[int, events.Routed, torch.Tensor]] = []
@@ -62,7 +62,7 @@ class Timeline:
         if handler := self._handlers.get(type(event)):
             handler(event)
 
-    def take_rows(self) -> Rows:
+    def take_rows(self) -> StepRows:
         """The rows so far. On a GPU this waits for the gates' counts."""
         self._write_routes()
         rows = self.rows

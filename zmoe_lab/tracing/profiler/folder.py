@@ -15,8 +15,8 @@ from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.tables.joining import join
 from zmoe_lab.tables.schema import SCHEMA
 from zmoe_lab.tracing.profiler.comms import listed_groups
-from zmoe_lab.tracing.profiler.rows import Rows
-from zmoe_lab.tracing.profiler.spans import Profile, clean_text, sort_events, whole_number
+from zmoe_lab.tracing.profiler.rows import ProfileTables
+from zmoe_lab.tracing.profiler.spans import ProfileEvents, clean_text, sort_events, whole_number
 from zmoe_lab.tracing.profiler.stream import ForeignFileError, read_events
 
 _NO_VALUES = "A profile records times and sizes, not tensors. Wrap the engine in `zl.trace` to get this."
@@ -25,7 +25,7 @@ _NO_PHASES = "The profile has no module, autograd or optimizer events."
 
 
 @dataclass
-class _Recording:
+class _ProfileFile:
     """What is kept of one file. Its events are not, or a folder would need them all in memory at once."""
 
     name: str
@@ -73,25 +73,25 @@ def read_profiles(path: str | os.PathLike[str]) -> TraceData:
 def from_events(events: Iterable[Any], distributed_info: dict[str, Any] | None = None) -> TraceData:
     """One rank's "traceEvents", already parsed. Times count from the earliest event."""
     profile = sort_events(events, "The list of events")
-    return _combine([_digest("the profile", profile, {"distributedInfo": distributed_info})], [])
+    return _combine([_summarize("the profile", profile, {"distributedInfo": distributed_info})], [])
 
 
-def _read_file(file: Path) -> _Recording:
+def _read_file(file: Path) -> _ProfileFile:
     header: dict[str, Any] = {}
     profile = sort_events(read_events(file, header), file)
-    return _digest(clean_text(file.name), profile, header)
+    return _summarize(clean_text(file.name), profile, header)
 
 
-def _digest(name: str, profile: Profile, header: dict[str, Any]) -> _Recording:
+def _summarize(name: str, profile: ProfileEvents, header: dict[str, Any]) -> _ProfileFile:
     distributed = header.get("distributedInfo")
     distributed = distributed if isinstance(distributed, dict) else {}
     rank, world_size = (_optional_count(distributed.get(key)) for key in ("rank", "world_size"))
     limits.check_ranks([rank or 0], world_size, name)
     devices = header.get("deviceProperties")
     first = devices[0] if isinstance(devices, list) and devices else None
-    rows = Rows(profile, listed_groups(distributed))
+    rows = ProfileTables(profile, listed_groups(distributed))
     items, waiting_items = rows.count_items()
-    return _Recording(
+    return _ProfileFile(
         name=name,
         rank=rank,
         world_size=world_size,
@@ -100,7 +100,7 @@ def _digest(name: str, profile: Profile, header: dict[str, Any]) -> _Recording:
         origin=profile.origin,
         length=profile.length,
         has_gpu=bool(profile.work or profile.calls),
-        has_step_marks=rows.calendar.has_step_marks,
+        has_step_marks=rows.phases.has_step_marks,
         tables=rows.tables(),
         counts={
             "items": items,
@@ -118,7 +118,7 @@ def _optional_count(value: object) -> int | None:
     return whole_number(value) if whole_number(value) >= 0 else None
 
 
-def _combine(recordings: list[_Recording], notes: list[str]) -> TraceData:
+def _combine(recordings: list[_ProfileFile], notes: list[str]) -> TraceData:
     sized = {one.world_size: one.name for one in recordings if one.world_size is not None}
     if len(sized) > 1:
         sizes = " and ".join(f"{name} has {size} ranks" for size, name in list(sized.items())[:2])
@@ -145,12 +145,12 @@ def _combine(recordings: list[_Recording], notes: list[str]) -> TraceData:
     return trace
 
 
-def _by_rank(recordings: list[_Recording]) -> dict[int, list[_Recording]]:
+def _by_rank(recordings: list[_ProfileFile]) -> dict[int, list[_ProfileFile]]:
     """A file's name is never trusted. Processes that recorded no rank take the free numbers in turn."""
     taken = {one.rank for one in recordings}
     free = (rank for rank in count() if rank not in taken)
     given: dict[str, int] = {}
-    by_rank: dict[int, list[_Recording]] = {}
+    by_rank: dict[int, list[_ProfileFile]] = {}
     for one in recordings:
         if one.rank is None and one.process not in given:
             given[one.process] = next(free)
@@ -158,7 +158,7 @@ def _by_rank(recordings: list[_Recording]) -> dict[int, list[_Recording]]:
     return by_rank
 
 
-def _chain(rank: int, windows: list[_Recording]) -> dict[str, pd.DataFrame]:
+def _chain(rank: int, windows: list[_ProfileFile]) -> dict[str, pd.DataFrame]:
     """A profiler with a repeating schedule writes a file per window. They go on one clock."""
     windows.sort(key=lambda one: one.origin)
     for earlier, later in pairwise(windows):
@@ -178,7 +178,7 @@ def _chain(rank: int, windows: list[_Recording]) -> dict[str, pd.DataFrame]:
     return {name: pd.concat(tables) for name, tables in pieces.items()}
 
 
-def _remarks(recordings: list[_Recording]) -> list[str]:
+def _remarks(recordings: list[_ProfileFile]) -> list[str]:
     total = {key: sum(one.counts[key] for one in recordings) for key in recordings[0].counts}
     remarks = []
     if len(recordings) > 1 and any(one.rank is None for one in recordings):

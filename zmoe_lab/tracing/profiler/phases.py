@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from math import nan
 from typing import Any
 
-from zmoe_lab.tracing.profiler.spans import Profile, Span
+from zmoe_lab.tracing.profiler.spans import ProfileEvents, Span
 
 _STEP = re.compile(r"ProfilerStep#([0-9]{1,15})")
 _BACKWARD = re.compile(r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward[0-9]*$")
 
 
 @dataclass
-class _Stretch:
+class _Interval:
     phase: str
     step: int
     start: float
@@ -22,18 +22,18 @@ class _Stretch:
     micro: int = 0
 
 
-class Calendar:
+class PhaseIndex:
     """Says in which step, micro-batch and phase a moment lies."""
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: ProfileEvents) -> None:
         self._profile = profile
         self._steps = [
-            _Stretch("", int(match[1]), frame.start, frame.end)
+            _Interval("", int(match[1]), frame.start, frame.end)
             for frame in profile.frames
             if (match := _STEP.fullmatch(frame.name))
         ]
         self.has_step_marks = bool(self._steps)
-        self._steps = self._steps or [_Stretch("", 0, 0.0, profile.length)]
+        self._steps = self._steps or [_Interval("", 0, 0.0, profile.length)]
         self._phases = self._find_phases()
 
     def step_at(self, time: float) -> int:
@@ -70,8 +70,8 @@ class Calendar:
             rows.append({"step": phase.step, "micro": phase.micro, "phase": phase.phase, **times})
         return rows
 
-    def _find_phases(self) -> list[_Stretch]:
-        found: list[_Stretch] = []
+    def _find_phases(self) -> list[_Interval]:
+        found: list[_Interval] = []
         for frame in self._profile.frames:
             phase, certain = _phase_of(frame)
             if not phase or (found and frame.start < found[-1].end):
@@ -81,18 +81,18 @@ class Calendar:
                 found[-1].end = frame.end
                 found[-1].certain |= certain
             else:
-                found.append(_Stretch(phase, step, frame.start, frame.end, certain))
+                found.append(_Interval(phase, step, frame.start, frame.end, certain))
 
-        kept: list[_Stretch] = []
-        for stretch, following in zip(found, [*found[1:], None], strict=False):
-            if stretch.certain or (
-                following and (following.phase, following.step) == ("backward", stretch.step)
+        kept: list[_Interval] = []
+        for interval, following in zip(found, [*found[1:], None], strict=False):
+            if interval.certain or (
+                following and (following.phase, following.step) == ("backward", interval.step)
             ):
-                if kept and kept[-1].step == stretch.step:
-                    stretch.micro = kept[-1].micro + (
-                        stretch.phase == "forward" and kept[-1].phase != "forward"
+                if kept and kept[-1].step == interval.step:
+                    interval.micro = kept[-1].micro + (
+                        interval.phase == "forward" and kept[-1].phase != "forward"
                     )
-                kept.append(stretch)
+                kept.append(interval)
         return kept
 
 
@@ -112,6 +112,6 @@ def _phase_of(frame: Span) -> tuple[str, bool]:
     return "", False
 
 
-def _around(stretches: list[_Stretch], time: float) -> _Stretch | None:
-    index = bisect_right(stretches, time, key=lambda stretch: stretch.start) - 1
-    return stretches[index] if index >= 0 and time <= stretches[index].end else None
+def _around(intervals: list[_Interval], time: float) -> _Interval | None:
+    index = bisect_right(intervals, time, key=lambda interval: interval.start) - 1
+    return intervals[index] if index >= 0 and time <= intervals[index].end else None

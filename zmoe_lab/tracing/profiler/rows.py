@@ -7,9 +7,9 @@ from typing import Any
 import pandas as pd
 
 from zmoe_lab.tracing.profiler import comms
-from zmoe_lab.tracing.profiler.phases import Calendar
+from zmoe_lab.tracing.profiler.phases import PhaseIndex
 from zmoe_lab.tracing.profiler.sites import locate
-from zmoe_lab.tracing.profiler.spans import Profile, Span
+from zmoe_lab.tracing.profiler.spans import ProfileEvents, Span
 
 SYNCHRONIZE = {f"{api}{what}Synchronize" for api in ("cuda", "hip") for what in ("Stream", "Device", "Event")}
 # On ROCm, `.item()` and `.cpu()` wait inside the copy, and no Synchronize call follows.
@@ -21,10 +21,10 @@ _HIP_DIRECTIONS = {1: "to_device", 2: "to_host"}  # hipMemcpyKind
 Row = dict[str, Any]
 
 
-class Rows:
-    def __init__(self, profile: Profile, groups: dict[str, str]) -> None:
+class ProfileTables:
+    def __init__(self, profile: ProfileEvents, groups: dict[str, str]) -> None:
         self._profile, self._groups = profile, groups
-        self.calendar = Calendar(profile)
+        self.phases = PhaseIndex(profile)
         self._streams = _name_streams(profile.work)
         self._copies = {profile.launch_of(work): work for work in profile.work if work.kind == "copy"}
         self._collectives = [work for work in profile.work if work.is_collective]
@@ -54,8 +54,8 @@ class Rows:
     def tables(self) -> dict[str, pd.DataFrame]:
         kernels = [work for work in self._profile.work if work.kind == "kernel" and not work.is_collective]
         rows = {
-            "steps": self.calendar.step_rows(),
-            "phases": self.calendar.phase_rows(),
+            "steps": self.phases.step_rows(),
+            "phases": self.phases.phase_rows(),
             "syncs": [self._sync(call) for call in self._blocking],
             "collectives": self._collective_rows(),
             "transfers": self._transfer_rows(),
@@ -86,7 +86,7 @@ class Rows:
     def _timing(self, work: Span) -> Row:
         launch = self._profile.launch_of(work)
         return {
-            **self.calendar.at((launch or work).start),
+            **self.phases.at((launch or work).start),
             "stream": self._streams.get(work.number("stream"), ""),
             "issue_us": launch.start if launch else nan,
             "start_us": work.start,
@@ -104,7 +104,7 @@ class Rows:
             stream = self._awaited[call].number("stream")
         name = self._streams.get(stream, "") if stream >= 0 else ""
         return {
-            **self.calendar.at(call.start),
+            **self.phases.at(call.start),
             **locate(call, self._stacks[call]),
             "op": call.name,
             "stream": "all" if "Device" in call.name else name,

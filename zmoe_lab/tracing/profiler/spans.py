@@ -52,7 +52,7 @@ def whole_number(value: object) -> int:
 
 
 @dataclass
-class Profile:
+class ProfileEvents:
     """Each list is in order of time, which counts from `origin`."""
 
     frames: list[Span] = field(default_factory=list)  # on the host: Python, annotations and operators
@@ -87,8 +87,8 @@ class Profile:
         return stacks
 
 
-def sort_events(events: Iterable[Any], source: Path | str) -> Profile:
-    profile = Profile()
+def sort_events(events: Iterable[Any], source: Path | str) -> ProfileEvents:
+    profile = ProfileEvents()
     spans = []
     for index, event in enumerate(events):
         if not isinstance(event, dict) or "ph" not in event:
