@@ -1,5 +1,6 @@
 """A healthy launch: what goes out, what comes back, and what is shown meanwhile."""
 
+import importlib.util
 import os
 import sys
 import threading
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import zmoe_lab as zl
+from zmoe_lab.ranks.forkserver import PRELOAD
 from zmoe_lab.ranks.output import Console
 
 
@@ -208,3 +210,9 @@ def test_a_function_may_name_torchs_special_modules(ranks):
 def test_a_result_that_cannot_come_back_is_named(ranks):
     with pytest.raises(zl.RankError, match="cannot be sent back"):
         ranks(2).run(threading.Lock)
+
+
+@pytest.mark.parametrize("name", PRELOAD)
+def test_what_the_fork_server_preloads_exists(name):
+    """The server ignores a module that has moved, and every launch would only get slower."""
+    assert importlib.util.find_spec(name)

@@ -45,8 +45,8 @@ def plan(
     `config` is a DeepSpeed config, which the keywords override; with neither, the plan is for bf16 and Adam.
     `tokens` per rank and micro-batch adds the all-to-alls of the model's `zl.MoE` layers.
     """
-    ranks = _positive_int("ranks", ranks)
-    ep_size = None if ep_size is None else _positive_int("ep_size", ep_size)
+    ranks = _count("ranks", ranks)
+    ep_size = None if ep_size is None else _count("ep_size", ep_size)
     if device_gb is not None and not (isinstance(device_gb, int | float) and 0 < device_gb < 1e9):
         raise ValueError(f"device_gb must be a positive number of GB, not {device_gb!r}.")
     model = build_without_memory(model) if is_path(model) else model
@@ -78,7 +78,7 @@ def plan(
         if not layers:
             raise ValueError("tokens needs a model with zl.MoE layers: nothing else sends tokens.")
         for layer in layers:
-            slots = slots_of(layer, _positive_int("tokens", tokens, 2**40))
+            slots = slots_of(layer, _count("tokens", tokens, 2**40))
             routed += token_elements(
                 slots, layer.hidden_size, ep_size or layer.ep_size, workload.accumulation_steps
             )
@@ -103,9 +103,7 @@ def _workload(
             accumulation_itemsize=summed.itemsize if summed else None,
         )
     if accumulation_steps is not None:
-        workload = replace(
-            workload, accumulation_steps=_positive_int("accumulation_steps", accumulation_steps)
-        )
+        workload = replace(workload, accumulation_steps=_count("accumulation_steps", accumulation_steps))
     if offload is not None:
         optimizer, parameters = _choose("offload", offload, OFFLOADS)
         workload = replace(workload, offload_optimizer=optimizer, offload_param=parameters)
@@ -123,7 +121,7 @@ def _moments(choice: Choice | None) -> int:
     return sum(getattr(value, "shape", None) == weight.shape for value in optimizer.state[weight].values())
 
 
-def _positive_int(name: str, value: Any, most: int = _MOST_RANKS) -> int:
+def _count(name: str, value: Any, most: int = _MOST_RANKS) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= most:
         raise ValueError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}.")
     return operator.index(value)

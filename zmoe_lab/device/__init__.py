@@ -1,7 +1,6 @@
 """`lab`, CUDA and the CPU behind one small interface."""
 
 import os
-from importlib import import_module
 from typing import Any
 
 from zmoe_lab.device.base import Accelerator, Marker
@@ -68,13 +67,17 @@ def current() -> Accelerator:
 
 def warm_up() -> None:
     """Do the part of registering `lab` that changes nothing, so that forked processes inherit it."""
-    import_module("zmoe_lab.device.lab.register").host_operators()
+    from zmoe_lab.device.lab.register import host_operators
+
+    host_operators()
 
 
 def _accelerator(kind: str) -> Any:
     if kind not in _made:
         if kind == "lab":
-            _made[kind] = import_module("zmoe_lab.device.lab.register").register()
+            from zmoe_lab.device.lab.register import register
+
+            _made[kind] = register()
         else:
             _made[kind] = CudaAccelerator() if kind == "cuda" else Accelerator()
         watch(run_collective)

@@ -92,8 +92,9 @@ class Accelerator:
         finally:
             observer.label = previous
 
+    @staticmethod
     @contextmanager
-    def unobserved(self) -> Iterator[None]:
+    def unobserved() -> Iterator[None]:
         """For a tracer's own reads: no events, modelled time, memory charge or strict-mode error."""
         previous, observer.hidden = observer.hidden, True
         try:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zmoe_lab.device.observer import observer
+from zmoe_lab.device.base import Accelerator
 
 
 def reduce_on_host(value: object) -> Any:
@@ -14,11 +14,8 @@ def reduce_on_host(value: object) -> Any:
         return torch.device, ("cpu",)
     if not isinstance(value, Tensor) or value.is_cpu or value.is_meta:
         return NotImplemented
-    previous, observer.hidden = observer.hidden, True
-    try:
+    with Accelerator.unobserved():
         host = value.detach().cpu()
-    finally:
-        observer.hidden = previous
     if isinstance(value, torch.nn.Parameter):
         return torch.nn.Parameter, (host, value.requires_grad)
     return host.requires_grad_(value.requires_grad).__reduce_ex__(2)

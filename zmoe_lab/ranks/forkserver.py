@@ -23,6 +23,7 @@ from multiprocessing.connection import wait
 from typing import NoReturn
 
 from zmoe_lab import device
+from zmoe_lab.ranks.messages import import_path
 
 # What a first training step imports. `torch.optim` pulls in `torch._dynamo`, which takes seconds.
 PRELOAD = (
@@ -81,10 +82,6 @@ def _stop_server() -> None:
 def request_fork(status: socket.socket, files: Sequence[int]) -> None:
     """Ask for a rank that owns `files`. Its pid, and in the end its exit code, arrive on `status`."""
     socket.send_fds(_running_server(), [b"f"], [status.fileno(), *files])
-
-
-def import_path() -> list[str]:
-    return [str(entry) for entry in sys.path]
 
 
 def kill_group(pid: int) -> None:
@@ -160,7 +157,9 @@ def _fork(files: list[int], inherited: list[socket.socket]) -> int:
         for file, number in ((stdout, 1), (stderr, 2)):
             os.dup2(file, number)
             os.close(file)
-        import_module("zmoe_lab.ranks.worker").main(channel, *rest)
+        from zmoe_lab.ranks import worker  # not at the top: the parent imports this file and needs no pandas
+
+        worker.main(channel, *rest)
         os._exit(0)
     except BaseException:
         traceback.print_exc()

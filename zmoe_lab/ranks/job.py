@@ -25,12 +25,12 @@ class Job:
         self,
         processes: list[RankProcess],
         timeout: float | None,
-        recording: TraceCollector,
+        traces: TraceCollector,
         on_tick: Callable[[], None] | None = None,
     ) -> None:
         self.states = [RankState(process) for process in processes]
         self.timeout = timeout
-        self.recording = recording
+        self.traces = traces
         self.on_tick = on_tick
         self.console = Console(len(processes))
         self.interrupted = False
@@ -85,8 +85,8 @@ class Job:
         elif self._all_stopped():
             return None
         error = failures.explain(self.states)
-        error._recording = self.recording
-        self.recording.note_stopped([state.rank for state in self.states if state.stopped_for])
+        error._traces = self.traces
+        self.traces.note_stopped([state.rank for state in self.states if state.stopped_for])
         return error
 
     def _call_back(self) -> None:
@@ -144,7 +144,7 @@ class Job:
             if isinstance(message, Pulse):
                 state.note(message)
             elif isinstance(message, Traced):
-                self.recording.add(message.chunk)
+                self.traces.add(message.chunk)
             elif isinstance(message, Warned):
                 self.console.warn(state.rank, message.text)
             elif isinstance(message, HandedOver):

@@ -5,10 +5,12 @@ import os
 import sys
 from dataclasses import dataclass, field
 
-from zmoe_lab.ranks.forkserver import import_path
-
 PULSE_SECONDS = 0.1
 Frame = tuple[str, int, str]  # file, line, function
+
+
+def import_path() -> list[str]:
+    return [str(entry) for entry in sys.path]
 
 
 def _cell_sources() -> dict[str, list[str]]:

@@ -40,7 +40,7 @@ class Ranks:
     def __init__(self, n: int, device: object = "auto", timeout: float | None = DEFAULT_TIMEOUT) -> None:
         self._world = World(n, device, timeout)
         self._closed = False
-        self._recording = TraceCollector()
+        self._traces = TraceCollector()
         self._world.start()
         if ipython := cells.shell():
             # This lets go of the previous ranks, so running a set-up cell twice leaves no processes over.
@@ -66,7 +66,7 @@ class Ranks:
     @property
     def trace(self) -> "Trace":
         """What `zl.trace` has recorded in the cells."""
-        return self._recording.require()
+        return self._traces.require()
 
     def interrupt(self) -> None:
         """From another thread, do to the running call what Ctrl-C does."""
@@ -77,7 +77,7 @@ class Ranks:
         """Start again with fresh processes and no variables."""
         self._world.stop()
         self._closed = False
-        self._recording = TraceCollector()
+        self._traces = TraceCollector()
         self._world.start()
 
     def close(self) -> None:
@@ -124,9 +124,9 @@ class Ranks:
                 )
         if not self._world.running:
             self.restart()
-        recording = TraceCollector() if new_trace else self._recording
+        traces = TraceCollector() if new_trace else self._traces
         try:
-            return self._world.call(payload, recording, live=live, keep_ranks=True, ends_trace=new_trace)
+            return self._world.call(payload, traces, live=live, keep_ranks=True, ends_trace=new_trace)
         except BaseException as error:
             if not self._world.running:
                 error.add_note(

@@ -64,14 +64,14 @@ def _label_cells(trace: "Trace") -> None:
 class Run(Sequence[Any]):
     """`run[r]` is what rank r returned."""
 
-    def __init__(self, values: list[Any], recording: TraceCollector) -> None:
+    def __init__(self, values: list[Any], traces: TraceCollector) -> None:
         self._values = values
-        self._recording = recording
+        self._traces = traces
 
     @property
     def trace(self) -> "Trace":
         """What `zl.trace` recorded, with all ranks merged."""
-        return self._recording.require()
+        return self._traces.require()
 
     def __getitem__(self, rank: Any) -> Any:
         return self._values[rank]
@@ -97,12 +97,12 @@ class RankError(RuntimeError):
         self.rank = rank
         self.traceback = escape_undecodable(traceback)
         self.exception = exception
-        self._recording = TraceCollector()
+        self._traces = TraceCollector()
 
     @property
     def trace(self) -> "Trace | None":
         """The steps that were traced before the failure."""
-        return self._recording.so_far()
+        return self._traces.so_far()
 
     def _render_traceback_(self) -> list[str]:
         """For IPython: the parent's frames say nothing of what went wrong in a rank."""

@@ -26,7 +26,6 @@ from tqdm import tqdm
 from zmoe_lab import device
 from zmoe_lab.comm.world import FOR_EVER, listen_on_loopback, patient_threads
 from zmoe_lab.events import CollectiveStarted, Event
-from zmoe_lab.ranks.forkserver import kill_group
 from zmoe_lab.ranks.garbage import GarbageCollector
 from zmoe_lab.ranks.journal import Journal
 from zmoe_lab.ranks.messages import (
@@ -193,7 +192,7 @@ class Worker:
                     stack = _main_stack()
                     now = time.monotonic(), time.process_time()
                     self.send(Pulse(stack, _is_waiting(stack), self.journal.count, *now))
-        kill_group(self.pid)
+        os.killpg(self.pid, signal.SIGKILL)  # the whole group, so that data loader workers end too
 
 
 def _main_stack() -> tuple[Frame, ...]:

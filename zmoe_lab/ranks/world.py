@@ -81,17 +81,11 @@ class World:
         }
 
     def call(
-        self,
-        payload: bytes,
-        recording: TraceCollector,
-        *,
-        live: bool,
-        keep_ranks: bool,
-        ends_trace: bool = True,
+        self, payload: bytes, traces: TraceCollector, *, live: bool, keep_ranks: bool, ends_trace: bool = True
     ) -> Run:
-        dashboard = LiveDashboard(recording) if live and cells.shell() else None
+        dashboard = LiveDashboard(traces) if live and cells.shell() else None
         with self._one_call:
-            job = self.job = Job(self.running, self.timeout, recording, dashboard.tick if dashboard else None)
+            job = self.job = Job(self.running, self.timeout, traces, dashboard.tick if dashboard else None)
             try:
                 command = Call(payload, Surroundings(), ends_trace)
                 for process in self.running:
@@ -105,7 +99,7 @@ class World:
                 self.job = None
                 if dashboard:
                     dashboard.finish()
-        return Run(values, recording)
+        return Run(values, traces)
 
     def stop(self) -> None:
         try:

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 
 from zmoe_lab import atomic
 from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.schema import MEMORY_KINDS
 
 Row = dict[str, Any]
 
 _TRACK_ORDER = ("host", "compute", "comm", "copy")
-_MEMORY_KINDS = ("parameters", "gradients", "optimizer", "buffers", "activations")
 
 
 class _Slice(NamedTuple):
@@ -71,7 +71,7 @@ def _events(trace: TraceData) -> Iterator[Row]:
 
     for row in _rows(trace, "memory"):
         if "time_us" in row and row.get("rank") in pids:
-            kinds = {kind: row[kind] for kind in _MEMORY_KINDS if kind in row}
+            kinds = {kind: row[kind] for kind in MEMORY_KINDS if kind in row}
             name = f"{row.get('place', '')} bytes:"
             yield {"ph": "C", "name": name, "pid": pids[row["rank"]], "ts": row["time_us"], "args": kinds}
 
@@ -96,7 +96,9 @@ def _rows(trace: TraceData, table: str) -> Iterator[Row]:
 def _tracks(trace: TraceData) -> dict[tuple[int, str], list[_Slice]]:
     tracks: dict[tuple[int, str], list[_Slice]] = defaultdict(list)
 
-    def add(table: str, row: Row, track: str, name: str, start: float | None, end: float | None) -> None:
+    def add(table: str, row: Row, track: str, name: str, **times: float | None) -> None:
+        """A slice from the row's `start_us` to its `end_us`, unless `times` gives others."""
+        start, end = (times.get(key, row.get(key)) for key in ("start_us", "end_us"))
         if start is not None:
             start_ns = round(start * 1000)
             end_ns = start_ns if end is None else max(start_ns, round(end * 1000))
@@ -106,30 +108,24 @@ def _tracks(trace: TraceData) -> dict[tuple[int, str], list[_Slice]]:
             tracks[row.get("rank", 0), track].append(_Slice(start_ns, end_ns, name, table, details))
 
     for row in _rows(trace, "steps"):
-        add("steps", row, "host", f"step {row.get('step')}", row.get("start_us"), row.get("end_us"))
+        add("steps", row, "host", f"step {row.get('step')}")
     for row in _rows(trace, "phases"):
-        add("phases", row, "host", row.get("phase", "phase"), row.get("start_us"), row.get("end_us"))
+        add("phases", row, "host", row.get("phase", "phase"))
     for row in _rows(trace, "syncs"):
         end = row.get("start_us", 0) + row.get("duration_us", 0)
-        add("syncs", row, "host", f"wait: {row.get('op', '')}", row.get("start_us"), end)
+        add("syncs", row, "host", f"wait: {row.get('op', '')}", end_us=end)
     for row in _rows(trace, "buckets"):
-        add("buckets", row, "host", f"flush bucket {row.get('bucket')}", row.get("flush_us"), None)
+        name = f"flush bucket {row.get('bucket')}"
+        add("buckets", row, "host", name, start_us=row.get("flush_us"), end_us=None)
     for row in _rows(trace, "kernels"):
-        add(
-            "kernels",
-            row,
-            row.get("stream", "compute"),
-            row.get("name", "kernel"),
-            row.get("start_us"),
-            row.get("end_us"),
-        )
+        add("kernels", row, row.get("stream", "compute"), row.get("name", "kernel"))
     for row in _rows(trace, "transfers"):
         name = f"copy {row.get('direction', '').replace('_', ' ')}"
-        add("transfers", row, row.get("stream", "copy"), name, row.get("start_us"), row.get("end_us"))
+        add("transfers", row, row.get("stream", "copy"), name)
     for row in _rows(trace, "collectives"):
         name = ": ".join(row[key] for key in ("op", "label") if key in row)
         # One that never ran, as in a hang, shows as a moment where it was called.
-        add("collectives", row, "comm", name, row.get("start_us", row.get("issue_us")), row.get("end_us"))
+        add("collectives", row, "comm", name, start_us=row.get("start_us", row.get("issue_us")))
     return tracks
 
 

@@ -8,6 +8,8 @@ NaN, -1 or "".
 from collections.abc import Iterable
 
 INT, FLOAT, TEXT, BOOL = "int64", "float64", "str", "bool"
+# The columns of the `memory` table that add up to all that a rank holds.
+MEMORY_KINDS = ("parameters", "gradients", "optimizer", "buffers", "activations")
 
 _WHEN = {"rank": INT, "step": INT}
 _MICRO = {**_WHEN, "micro": INT}
@@ -111,6 +113,11 @@ SCHEMA: dict[str, dict[str, str]] = {
     # A row per deliberate change to a parameter's "gradient" or "weights".
     "edits": {**_WHEN, "phase": TEXT, "parameter": TEXT, "what": TEXT},
 }  # fmt: skip
+
+
+def dtype_name(dtype: object) -> str:
+    """A type as a table's cell, such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
 
 
 def rank_text(ranks: Iterable[int]) -> str:

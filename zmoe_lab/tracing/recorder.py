@@ -4,7 +4,8 @@ import copy
 import hashlib
 import secrets
 import threading
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,9 +13,10 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
+from zmoe_lab.device import Accelerator
 from zmoe_lab.events import Event, PhaseEnded, PhaseStarted
 from zmoe_lab.tables.data import RunInfo
-from zmoe_lab.tables.schema import rank_text
+from zmoe_lab.tables.schema import dtype_name, rank_text
 from zmoe_lab.tracing.assembly import outbox
 from zmoe_lab.tracing.assembly.builder import RankLog
 from zmoe_lab.tracing.assembly.chunk import MAX_ROWS, Chunk, StepRows
@@ -23,7 +25,26 @@ from zmoe_lab.tracing.probes.autograd import AutogradProbe
 from zmoe_lab.tracing.probes.optimizer import OptimizerProbe
 from zmoe_lab.tracing.probes.sampling import Piece, Watchlist
 from zmoe_lab.tracing.probes.timeline import TimelineProbe
-from zmoe_lab.tracing.sources.base import Source, dtype_name
+
+
+class Target(ABC):
+    """What the recorder must know about the engine that it follows. A source in `sources/` fills it in."""
+
+    accelerator: Accelerator
+    info: RunInfo
+    pieces: list[Piece]
+    step: int  # optimizer steps, skipped ones included, that had ended when the recording began
+    fresh: bool  # all of those were skipped, so the optimizer has made no update yet
+    mid_window: bool  # the recording began in the middle of gradient accumulation
+    averages_ranks = True  # False if the user asked for the sum of the ranks' gradients
+    memory_is_cheap = True  # `memory` is fast enough to call at every flush and gather, not only per phase
+
+    def __init__(self) -> None:
+        self.undo: list[Callable[[], object]] = []  # the recorder calls these, last first, when it stops
+
+    @abstractmethod
+    def memory(self) -> dict[str, dict[str, int]]:
+        """Bytes of model state, by place ("device", "host") and kind (the `memory` table's columns)."""
 
 
 @dataclass
@@ -37,12 +58,13 @@ class Claims:
 
 
 class Recorder:
-    def __init__(self, source: Source, max_bytes: int) -> None:
-        self.source, self._max_bytes = source, max_bytes
+    def __init__(self, target: Target, attach: Callable[["Recorder"], None], max_bytes: int) -> None:
+        """Start recording. `attach` hooks into the engine, so that this recorder is called as it acts."""
+        self.target, self._max_bytes = target, max_bytes
         self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self.info = source.info
+        self.info = target.info
         self.info.world_size = dist.get_world_size() if dist.is_initialized() else 1
-        self.info.ranks, self.info.run_id = [self.rank], _shared_id(source)
+        self.info.ranks, self.info.run_id = [self.rank], _shared_id(target)
         if self.info.device == "cpu":
             why = "The CPU has no device to wait for or copy to."
             if self.info.source == "zmoe_lab":
@@ -58,16 +80,16 @@ class Recorder:
         self._thread = threading.current_thread()
         self._closing = threading.RLock()  # a watchdog may stop the recording from another thread
 
-        watchlist = Watchlist(source.pieces)
-        self.timeline = TimelineProbe(source.accelerator, source.memory, source.memory_is_cheap)
+        watchlist = Watchlist(target.pieces)
+        self.timeline = TimelineProbe(target.accelerator, target.memory, target.memory_is_cheap)
         self.autograd = AutogradProbe(watchlist)
-        self.optimizer = OptimizerProbe(watchlist, source.fresh)
+        self.optimizer = OptimizerProbe(watchlist, target.fresh)
         self._gpu_times = GpuTimes(enabled=self.info.device == "cuda")
-        self.step = source.step
-        self._whole_window = not source.mid_window
+        self.step = target.step
+        self._whole_window = not target.mid_window
         self._begin_step()
         try:
-            source.attach(self)
+            attach(self)
         except BaseException:
             self._detach()
             raise
@@ -128,13 +150,13 @@ class Recorder:
 
     def weight(self, averaged: bool) -> float:
         """One micro-batch's share of the objective."""
-        ranks = self.info.world_size if self.source.averages_ranks else 1
+        ranks = self.info.world_size if self.target.averages_ranks else 1
         return 1 / ((ranks or 1) * ((self.info.accumulation_steps or 1) if averaged else 1))
 
     @contextmanager
     def reading(self) -> Iterator[OptimizerProbe]:
         """For the source to say when, and from where, the optimizer's side can be read."""
-        with self.source.accelerator.unobserved(), self._gpu_times.own_reads():
+        with self.target.accelerator.unobserved(), self._gpu_times.own_reads():
             yield self.optimizer
 
     def reduced(self, gradients: Iterable[tuple[Piece, Tensor | None]], unscale: float) -> None:
@@ -206,17 +228,18 @@ class Recorder:
                 self.running = False
 
     def _detach(self) -> None:
-        self.source.detach()
+        while self.target.undo:
+            self.target.undo.pop()()
         self.autograd.remove()
 
 
-def _shared_id(source: Source) -> str:
+def _shared_id(target: Target) -> str:
     """One random name on all ranks. The first to arrive leaves it in the job's store, and nobody waits."""
     mine = secrets.token_hex(8)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return mine
     store = dist.distributed_c10d._get_default_store()
-    engine = repr((source.info.source, source.info.stage, source.step, [one.shape for one in source.pieces]))
+    engine = repr((target.info.source, target.info.stage, target.step, [one.shape for one in target.pieces]))
     key = f"zmoe_lab/trace/{hashlib.sha256(engine.encode()).hexdigest()[:16]}"
     turn = store.add(f"{key}/rank/{dist.get_rank()}", 1)  # the same engine may be traced again
     return store.compare_set(f"{key}/{turn}", "", mine).decode()

@@ -58,10 +58,12 @@ def trace(engine: Any, *, max_bytes: int = DEFAULT_MAX_BYTES) -> Recording:
     """
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, int | float) or not max_bytes > 0:
         raise ValueError(f"max_bytes must be a positive number of bytes, not {max_bytes!r}.")
-    return Recording(Recorder(_source_for(engine), max_bytes))
+    source = _source_for(engine)
+    return Recording(Recorder(source, source.attach, max_bytes))
 
 
 def _source_for(engine: Any) -> Source:
+    """Each source is imported only when its engine turns up. DeepSpeed is known by its class names."""
     ancestors = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(engine).__mro__}
     if ("deepspeed", "PipelineEngine") in ancestors:
         raise TypeError("trace() cannot follow DeepSpeed's pipeline engine: its ranks hold different layers.")
@@ -69,9 +71,10 @@ def _source_for(engine: Any) -> Source:
         from zmoe_lab.tracing.sources.deepspeed import DeepSpeedSource
 
         return DeepSpeedSource(engine)
-    if ("zmoe_lab", "Engine") in ancestors:
-        from zmoe_lab.tracing.sources.native import NativeSource
+    from zmoe_lab.engine import Engine
+    from zmoe_lab.tracing.sources.native import NativeSource
 
+    if isinstance(engine, Engine):
         return NativeSource(engine)
     hint = (
         " That is the whole result of `initialize`: pass its first item." if isinstance(engine, tuple) else ""

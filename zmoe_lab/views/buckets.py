@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from zmoe_lab.events import CONTROL_GROUP
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import rank_list
 from zmoe_lab.tables.words import count
@@ -146,7 +147,7 @@ def _draw_timeline(sheet: Sheet, at: Selection, run: Backward, upto: int, gone: 
     )
 
     calls = where(at.rows("collectives"), micro=run.micro, phase="backward")
-    calls = calls[calls.op.isin(["all_to_all", "all_gather"]) & (calls.group != "control")]
+    calls = calls[calls.op.isin(["all_to_all", "all_gather"]) & (calls.group != CONTROL_GROUP)]
     held_up = intervals.outside((calls.start_us, calls.end_us), run.busy)
     plot.stretches(ms(held_up[0]), ms(held_up[1]), plot.top + 5, plot.top + 13, GREY)
 

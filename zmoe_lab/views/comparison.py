@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from zmoe_lab.events import CONTROL_GROUP
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views import footprint, style
 from zmoe_lab.views.lanes import timelines
@@ -105,7 +106,7 @@ def _time(at: Selection) -> Figures:
 
 def _traffic(at: Selection) -> Figures:
     calls, copies = at.rows("collectives"), at.rows("transfers")
-    calls = calls[(calls.group != "control") & (calls.bytes > 0)]
+    calls = calls[(calls.group != CONTROL_GROUP) & (calls.bytes > 0)]
     moved = pd.concat(
         [calls.groupby("op").bytes.sum(), copies[copies.bytes > 0].groupby("direction").bytes.sum()]
     )

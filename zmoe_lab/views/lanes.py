@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from zmoe_lab.events import CONTROL_GROUP
 from zmoe_lab.views.selection import Selection
 
 LANES = ("compute", "communication", "copy")
@@ -47,7 +48,7 @@ def _device_work(at: Selection) -> dict[str, np.ndarray]:
     """Columns for this step and the one before, which the device may still be working through."""
     sources = (
         ("kernels", "stream", "host"),
-        ("collectives", "group", "control"),
+        ("collectives", "group", CONTROL_GROUP),
         ("transfers", "stream", None),
     )
     parts = []

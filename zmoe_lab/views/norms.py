@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 
+from zmoe_lab.events import CONTROL_GROUP
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import rank_list
 from zmoe_lab.tables.rounding import norm_tolerance
@@ -115,7 +116,7 @@ def _reductions(at: Selection) -> list[pd.DataFrame]:
     calls = where(at.all_ranks("collectives"), phase="step")
     named = calls[calls.label == "norm"]
     if named.empty:  # another engine does not say what a call is for, but a norm is a few numbers
-        named = calls[(calls.op == "all_reduce") & calls.numel.between(1, 4) & (calls.group != "control")]
+        named = calls[(calls.op == "all_reduce") & calls.numel.between(1, 4) & (calls.group != CONTROL_GROUP)]
         named = named[~named.dtype.str.contains("int|bool")]
     return [group for _, group in named.groupby(named.groupby("rank").cumcount())]
 

@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from zmoe_lab.prune import PruningReport
 from zmoe_lab.tables.words import count
 from zmoe_lab.views import style
 from zmoe_lab.views.picture import Picture
@@ -13,18 +13,15 @@ from zmoe_lab.views.plot import Plot, span, step_span
 from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Sheet
 from zmoe_lab.views.style import BLUE, GREY, INK, MUTED, ORANGE, RULE, WASH
 
-if TYPE_CHECKING:
-    from zmoe_lab.prune import PruningReport
-
 _QUESTION = "Which weights did pruning take?"
 _SCORES = {"magnitude": "|w|", "snip": "|w·g|", "snip_momentum": "|w·g| with momentum"}
 _MOST_BARS = 14
 _MIDDLE, _LOWER = 560, 410  # where the right column and the lower row start
 
 
-def pruning(report: "PruningReport", layer: str | None = None) -> Picture:
+def pruning(report: PruningReport, layer: str | None = None) -> Picture:
     """Draw `Pruner.report()`. `layer` is the one to single out; by default the sparsest."""
-    if not hasattr(report, "rounds"):
+    if not isinstance(report, PruningReport):
         raise TypeError(f"pruning draws what pruner.report() returns, not a {type(report).__name__}.")
     names = list(report.shapes)
     if layer is not None and layer not in names and (layer := f"{layer}.weight") not in names:
@@ -78,7 +75,7 @@ def _layers(sheet: Sheet, names: list[str], shares: np.ndarray, picked: int) -> 
         sheet.text(RIGHT, y, style.percent(shares[index]), size=11, color=MUTED, align="right")
 
 
-def _scores(sheet: Sheet, report: "PruningReport", name: str) -> None:
+def _scores(sheet: Sheet, report: PruningReport, name: str) -> None:
     """The scores that competed with this layer's."""
     counts: Counter[tuple[float, float]] = Counter()
     for other in report.scores if report.scope == "global" else [name]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from zmoe_lab.checks.finding import Finding, NotCheckedError, first_step, need, ranks_of
+from zmoe_lab.events import CONTROL_GROUP
 from zmoe_lab.tables.evidence import Evidence
 
 
@@ -20,7 +21,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     raised = trace.endings.loc[trace.endings["how"] == "raised", ["rank", "step", "error"]]
     last = trace.collectives.groupby("rank").tail(1).merge(raised, on=["rank", "step"])
     refused = last["error"].str.contains(r"(?i)\b(?:cpu|host)\b")
-    wrong = last[(last["device"] == "cpu") & (last["group"] != "control") & refused]
+    wrong = last[(last["device"] == "cpu") & (last["group"] != CONTROL_GROUP) & refused]
     if not wrong.empty:
         step, bad = first_step(wrong)
         row = bad.iloc[0]

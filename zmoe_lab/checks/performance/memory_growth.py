@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from zmoe_lab.checks.finding import Finding, NotCheckedError, need
 from zmoe_lab.tables.evidence import Evidence
+from zmoe_lab.tables.schema import MEMORY_KINDS
 
-_KINDS = ["parameters", "gradients", "optimizer", "buffers", "activations"]
 _WARM_UP, _FEWEST = 2, 4  # steps: the first ones allocate the optimizer's state
 _LEAST_PER_STEP = 4096  # bytes; a list of losses grows too, harmlessly
 
@@ -19,7 +19,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         raise NotCheckedError(f"It needs at least {_WARM_UP + _FEWEST} steps.")
     growing = []
     for _, own in rows.groupby(["rank", "place"]):
-        held = own[_KINDS].clip(lower=0)
+        held = own[list(MEMORY_KINDS)].clip(lower=0)
         rises = (held.sum(axis=1).diff() / own["step"].diff()).dropna()
         if len(rises) >= _FEWEST - 1 and rises.quantile(0.2) >= _LEAST_PER_STEP:
             growing.append((rises.median(), (held.iloc[-1] - held.iloc[0]).idxmax(), own.iloc[0]))

@@ -14,7 +14,7 @@ from zmoe_lab.device.lab.flights import Flight, flights
 from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import host_alias, on_lab
 from zmoe_lab.device.observer import call_site, observer
-from zmoe_lab.events import CollectiveTimed
+from zmoe_lab.events import CONTROL_GROUP, CollectiveTimed
 
 HOST = torch.device("cpu")
 
@@ -130,7 +130,7 @@ def run_on_device(call: Collective) -> Any:
     flight.finish = once.wait
     flights.start(flight)
     end_us = _model(call, number, call.size(reads, writes)[1], after_compute=True)
-    return LabWork(once, partial(_joined, flight, end_us, call.purpose == "control"), writes)
+    return LabWork(once, partial(_joined, flight, end_us, call.purpose == CONTROL_GROUP), writes)
 
 
 def _follow_earlier(flight: Flight) -> None:
@@ -167,7 +167,7 @@ def run_on_host(call: Collective) -> Any:
 def _model(call: Collective, number: int | None, nbytes: int, after_compute: bool) -> float:
     """Put the collective on the clock, and return when it will have ended."""
     duration_us = machine.profile.collective_time(call.op, nbytes, call.group.size())
-    if call.purpose == "control":
+    if call.purpose == CONTROL_GROUP:
         start_us = end_us = machine.clock.now_us
     elif after_compute:
         _, start_us, end_us = machine.enqueue("comm", duration_us)

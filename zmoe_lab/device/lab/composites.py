@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend
 
 from zmoe_lab.device.lab.memory import adopt, host_alias, on_lab
 from zmoe_lab.device.lab.operators import aten, run, run_view
+from zmoe_lab.device.lab.rules import mark_as_number
 
 
 def attention(
@@ -79,9 +80,7 @@ def histogram(values: Tensor, *args: Any) -> Tensor:
 
 def scalar_tensor(*args: Any, **kwargs: Any) -> Tensor:
     """torch puts the 0 of `x[mask] = 0` on the device, unless that is CUDA. Remember where it came from."""
-    tensor = run("scalar_tensor", *args, **kwargs)
-    tensor.untyped_storage()._from_number = True
-    return tensor
+    return mark_as_number(run("scalar_tensor", *args, **kwargs))
 
 
 def can_take_data(tensor: Tensor, data: Tensor) -> bool:

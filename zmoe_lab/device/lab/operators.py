@@ -28,7 +28,7 @@ def run_view(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return overload(name)._handle.redispatch_boxed(HOST_KEY, *args, **kwargs)
 
 
-class OperatorInfo:
+class OpInfo:
     """What an operator's schema and the rules say about it, worked out on first use."""
 
     def __init__(self, name: str) -> None:
@@ -46,7 +46,7 @@ class OperatorInfo:
         self.flops = rules.FLOPS.get(self.name)
 
 
-info_for = cache(OperatorInfo)
+info_for = cache(OpInfo)
 
 
 class Operands:
@@ -54,7 +54,7 @@ class Operands:
 
     __slots__ = ("has_number", "info", "reads", "stray", "writes", "written")
 
-    def __init__(self, info: OperatorInfo) -> None:
+    def __init__(self, info: OpInfo) -> None:
         self.info = info
         self.reads: list[Tensor] = []
         self.writes: list[Tensor] = []
@@ -147,9 +147,7 @@ def _follow(tensor: Tensor, alias: Tensor) -> None:
     torch._C._set_conj(tensor, alias.is_conj())
 
 
-def _charge_time(
-    info: OperatorInfo, operands: Operands, made: list[Tensor], args: list[Any], result: Any
-) -> None:
+def _charge_time(info: OpInfo, operands: Operands, made: list[Tensor], args: list[Any], result: Any) -> None:
     tensors = operands.writes + operands.reads + made
     nbytes = 0
     for tensor in tensors:

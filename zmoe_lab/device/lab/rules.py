@@ -13,6 +13,12 @@ def _always(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return True
 
 
+def mark_as_number(tensor: Any) -> Tensor:
+    """Note that torch made this device tensor from a Python number, which CUDA would keep on the host."""
+    tensor.untyped_storage()._from_number = True
+    return tensor
+
+
 def _is_number(value: Tensor) -> bool:
     return hasattr(value.untyped_storage(), "_from_number")
 

@@ -8,17 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zmoe_lab.optim import squared_norm
+from zmoe_lab.optim import CPUAdam, squared_norm
 from zmoe_lab.tables.rounding import FLOAT32
 from zmoe_lab.tracing.assembly.chunk import StepRows
 from zmoe_lab.tracing.probes.sampling import Piece, Reading, Spots, Watchlist, readable
 
-_ADAMS = {
-    ("torch", "Adam"),
-    ("zmoe_lab", "CPUAdam"),
-    ("deepspeed", "DeepSpeedCPUAdam"),
-    ("deepspeed", "FusedAdam"),
-}
+# Other packages' Adams, by package and class name, so that DeepSpeed need not be imported.
+_OTHER_ADAMS = {("torch", "Adam"), ("deepspeed", "DeepSpeedCPUAdam"), ("deepspeed", "FusedAdam")}
 # Each reading, and its value where there was nothing to read. Moments that do not exist yet are zero.
 _COLUMNS = dict.fromkeys(("reduced", "handed", "master_before", "master_after", "m_after", "v_after"), np.nan)
 _COLUMNS |= {"m_before": 0.0, "v_before": 0.0}
@@ -28,7 +24,8 @@ def describe_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> d
     """The rule that the optimizer claims to follow for this group, as a `hyperparameters` row."""
     rule = "other"
     ancestors = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(optimizer).__mro__}
-    if ancestors & _ADAMS and not group.get("amsgrad") and not group.get("maximize"):
+    is_adam = isinstance(optimizer, CPUAdam) or ancestors & _OTHER_ADAMS
+    if is_adam and not group.get("amsgrad") and not group.get("maximize"):
         names = ("decoupled_weight_decay", "adamw_mode", "adam_w_mode")
         decoupled = next((group[name] for name in names if name in group), None)
         if decoupled is None:

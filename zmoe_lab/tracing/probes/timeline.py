@@ -9,13 +9,12 @@ import torch
 
 from zmoe_lab import events
 from zmoe_lab.device import Accelerator
-from zmoe_lab.tables.schema import rank_text
+from zmoe_lab.tables.schema import MEMORY_KINDS, rank_text
 from zmoe_lab.tracing.assembly.chunk import Row, StepRows
 from zmoe_lab.tracing.probes.sampling import readable
 
 MemoryReader = Callable[[], dict[str, dict[str, int]]]  # place -> kind -> bytes
 
-_KINDS = ("parameters", "gradients", "optimizer", "buffers")
 _ENGINE_SITE = re.compile(r"[/\\](deepspeed|zmoe_lab[/\\](engine|zero|moe|optim|comm|prune))[/\\]")
 
 
@@ -88,10 +87,11 @@ class TimelineProbe:
     def _memory(self, moment: str) -> None:
         live, peak = self._accelerator.allocated_bytes(), self._accelerator.take_peak_bytes()
         for place, held in self._read_memory().items():
+            state = {kind: held.get(kind, 0) for kind in MEMORY_KINDS if kind != "activations"}
             row = self._add("memory", moment=moment, time_us=self.now(), place=place, activations=-1, peak=-1)
-            row.update({kind: held.get(kind, 0) for kind in _KINDS})
+            row.update(state)
             if place == "device" and live is not None:
-                row["activations"] = max(0, live - sum(row[kind] for kind in _KINDS))
+                row["activations"] = max(0, live - sum(state.values()))
                 row["peak"] = live if peak is None else peak
 
     def _filled(self, event: events.BucketFilled) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from zmoe_lab.tables.schema import rank_text
+from zmoe_lab.tables.schema import dtype_name, rank_text
 from zmoe_lab.tracing.profiler.spans import Span, clean_text, whole_number
 
 # Found in a name without its case and underscores. Longer names come before those that they contain.
@@ -56,7 +56,7 @@ def describe(kernel: Span, stack: list[Span], groups: dict[str, str]) -> dict[st
         "op": op,
         "numel": numel,
         "bytes": whole_number(numel * dtype.itemsize) if dtype else -1,
-        "dtype": str(dtype).removeprefix("torch.") if dtype else "",
+        "dtype": dtype_name(dtype) if dtype else "",
         "group": name and (f"group {name}" if purpose in ("", "undefined") else f"{purpose} {name}"),
         "group_ranks": (name and groups.get(name)) or _recorded_ranks(record),
     }

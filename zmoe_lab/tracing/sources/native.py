@@ -5,9 +5,10 @@ from typing import Any
 from zmoe_lab import __version__, events
 from zmoe_lab.moe import MoE
 from zmoe_lab.tables.data import RunInfo
+from zmoe_lab.tables.schema import dtype_name
 from zmoe_lab.tracing.probes.sampling import Piece
 from zmoe_lab.tracing.recorder import Recorder
-from zmoe_lab.tracing.sources.base import Source, dtype_name
+from zmoe_lab.tracing.sources.base import Source
 from zmoe_lab.zero.shard import Shard
 
 
