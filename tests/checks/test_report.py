@@ -77,6 +77,11 @@ def test_a_lone_wait_that_fills_a_profiled_step_is_noted():
     assert "90%" in finding.message
 
 
+def test_diagnose_runs_every_check_that_has_a_file():
+    files = {file.stem for file in (REPO / "zmoe_lab" / "checks").glob("*/*.py")}
+    assert files - {"__init__", "common"} == set(CHECKS)
+
+
 def test_the_manual_lists_every_check_table_and_column():
     checks, tracing = ((REPO / "docs" / name).read_text() for name in ("checks.md", "tracing.md"))
     assert [name for name in CHECKS if f"| `{name}` |" not in checks] == []

@@ -1,4 +1,4 @@
-"""Run every check, and fold consequences into their causes."""
+"""Run every check, and list each finding that follows from another under that cause."""
 
 from dataclasses import replace
 from types import ModuleType
@@ -6,12 +6,13 @@ from types import ModuleType
 import numpy as np
 
 from zmoe_lab.checks.distributed import bucket_contents, collectives, placement, unfinished
-from zmoe_lab.checks.finding import Finding, NotCheckedError, need_all_ranks, need_last_step
+from zmoe_lab.checks.finding import Finding
 from zmoe_lab.checks.gradients import accumulation, gradient_direction, gradient_scale
 from zmoe_lab.checks.moe import expert_load, tokens
 from zmoe_lab.checks.optimizer import clipping, non_finite, norm, skipped_steps, update
 from zmoe_lab.checks.performance import bucket_fill, memory_growth, syncs
 from zmoe_lab.checks.report import Outcome, Report
+from zmoe_lab.checks.requirements import NotCheckedError, need_all_ranks, need_last_step
 from zmoe_lab.checks.weights import frozen, master_weights, pruning, replicas
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence
@@ -19,10 +20,11 @@ from zmoe_lab.tables.evidence import Evidence
 _GRADIENTS = (accumulation, gradient_direction, gradient_scale)
 _WEIGHTS = (frozen, master_weights, update, replicas)
 _AFTER_REDUCTION = (non_finite, norm, clipping, *_WEIGHTS)
-# These can fail on some of the ranks, but pass only on all of them.
+# These compare ranks. A trace that lacks some ranks can show that they fail, but never that they pass.
 _ACROSS_RANKS = (*_GRADIENTS, bucket_contents, collectives, skipped_steps, non_finite, replicas)
 
-# Each check, which is also its module's name, and those that fail in its wake. Causes come first.
+# Every check, and the other checks that its fault can make fail too. The order breaks ties between findings
+# of one step, so a cause stands above its consequences.
 _CONSEQUENCES: dict[ModuleType, tuple[ModuleType, ...]] = {
     placement: (collectives, unfinished),
     bucket_contents: (collectives, *_GRADIENTS, replicas, norm, clipping, bucket_fill, unfinished),
@@ -63,7 +65,7 @@ def diagnose(trace: TraceData) -> Report:
     outcomes = {}
     for name, module in CHECKS.items():
         try:
-            with np.errstate(all="ignore"):  # infinities are data here
+            with np.errstate(all="ignore"):  # a trace may hold infinities and NaNs, which checks look for
                 found = list(module.check(evidence))
             if not found and module in _ACROSS_RANKS:
                 need_all_ranks(trace)
@@ -78,7 +80,7 @@ def diagnose(trace: TraceData) -> Report:
 
 
 def _fold(findings: list[Finding]) -> list[Finding]:
-    """Errors come first, the earliest leading. A later finding that one of them explains goes into it."""
+    """Sort the findings, earliest error first. One that an error explains becomes its consequence."""
     order = {name: place for place, name in enumerate(CHECKS)}
 
     def urgency(finding: Finding) -> tuple[int, int, int]:

@@ -4,7 +4,7 @@ import re
 import textwrap
 from dataclasses import dataclass
 from html import escape
-from typing import Any, Literal
+from typing import Literal
 
 from zmoe_lab.checks.finding import Finding
 from zmoe_lab.markup import prose_html
@@ -52,20 +52,16 @@ class Report:
         for finding in self.findings:
             lines += ["", f"{finding.severity.upper()} {title_of(finding)}", _indent(finding.message)]
             if finding.consequences:
-                lines.append(
-                    _indent(f"As a consequence: {', '.join(one.check for one in finding.consequences)}.")
-                )
+                names = ", ".join(one.check for one in finding.consequences)
+                lines.append(_indent(f"As a consequence: {names}."))
         lines.append("")
         for name, outcome in self.checks.items():
             why = f": {outcome.reason}" if outcome.status == "not checked" else ""
             lines.append(f"{name:<19}{outcome.status}{why}")
-        # A trace may come from anyone, and its text must not steer a terminal.
+        # A trace may come from anyone, so replace control characters, which a terminal would act on.
         return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))
 
     __repr__ = __str__
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
 
     def _repr_html_(self) -> str:
         cell = '<td style="text-align:left;vertical-align:top;padding:2px 12px 2px 0">'
@@ -78,10 +74,8 @@ class Report:
             f'<div style="max-width:60em;line-height:1.45"><p><b>{escape(self._headline())}</b></p>'
             + "".join(f"<p>{prose_html(note)}</p>" for note in self.notes)
             + "".join(map(_card, self.findings))
-            + (
-                f"<details><summary>All {len(self.checks)} "
-                f"checks</summary><table>{rows}</table></details></div>"
-            )
+            + f"<details><summary>All {len(self.checks)} checks</summary><table>{rows}</table></details>"
+            + "</div>"
         )
 
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 
+from zmoe_lab.checks.optimizer.common import clip_factor
 from zmoe_lab.events import CONTROL_GROUP
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import rank_list
@@ -43,11 +44,10 @@ def norm_averaging(trace: TraceData, step: int | None = None, rank: int | None =
 
 def _judged(rows: pd.DataFrame, tolerance: float) -> pd.DataFrame:
     """With the norm that the engine `used`, the `right` clip factor, and whether each is off."""
-    clips = rows.limit > 0
-    # An engine that does not report its norm gives it away whenever it clips.
-    clipped = clips & (rows.clip_factor > 0) & (rows.clip_factor < 1 - tolerance)
+    # If the engine reports no norm, a step that was clipped still shows it: norm = limit / clip factor.
+    clipped = (rows.limit > 0) & (rows.clip_factor > 0) & (rows.clip_factor < 1 - tolerance)
     used = rows.reported.fillna((rows.limit / rows.clip_factor - _EPSILON).where(clipped))
-    right = (rows.limit / (rows.true.fillna(used) + _EPSILON)).clip(upper=1).where(clips, 1.0)
+    right = clip_factor(rows.limit, rows.true.fillna(used))
     return rows.assign(
         used=used,
         right=right,

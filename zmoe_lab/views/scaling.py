@@ -33,9 +33,10 @@ def gradient_scaling(
     rows = at.all_ranks("scaling")
     if rows.empty:
         return at.nothing(QUESTION, "scaling", "No optimizer step finished, so no gradient was measured.")
-    scaled, turned = (rows.index.isin(found.index) for found in wrong_gradients(Evidence(at.trace)))
+    # The checks decide which rows are wrong, so that the picture and `diagnose` always agree.
+    scaled, misdirected = (rows.index.isin(found.index) for found in wrong_gradients(Evidence(at.trace)))
     distance = np.fmax((rows.ratio - 1).abs(), rows.residual)
-    rows = rows.assign(wrong=scaled | turned, turned=turned, distance=distance)  # as `diagnose` judges them
+    rows = rows.assign(wrong=scaled | misdirected, misdirected=misdirected, distance=distance)
 
     sheet = Sheet(QUESTION, 680)
     sheet.text(LEFT, TOP, "who holds it", size=11, color=MUTED)
@@ -85,7 +86,7 @@ def _answer(rows: pd.DataFrame) -> str:
         some = f"{len(wrong)} of {len(group)} {kind}" if 0 < len(wrong) < len(group) else kind
         if wrong.empty:
             parts.append(f"{kind} gradients are right")
-        elif wrong.turned.mean() > 0.5:
+        elif wrong.misdirected.mean() > 0.5:
             parts.append(f"{some} gradients are not a multiple of the sum over their holders")
         else:
             got = f"got {fraction(wrong.measured.median())} where {expected} is right"
@@ -123,7 +124,7 @@ def _draw_path(sheet: Sheet, at: Selection, row: pd.Series, top: float) -> None:
             sheet.text(x + _CARD / 2, y + 46, "none", size=11, color=MUTED, align="center")
         else:
             sign, words, terms, weight = stage
-            suspect = row.wrong and not row.turned and sign.startswith("÷")
+            suspect = row.wrong and not row.misdirected and sign.startswith("÷")
             sheet.card(x, y, _CARD, 64, tint(color, 0.16), RED if suspect else "none")
             middle, room = x + _CARD / 2, _CARD - 6
             sheet.text(
@@ -155,7 +156,7 @@ def _draw_verdict(sheet: Sheet, at: Selection, row: pd.Series, y: float) -> None
     sheet.text(middle, y + 23, verdict, size=19, bold=True, align="center", room=width - 6)
     sheet.text(middle, y + 48, f"expected {fraction(row.expected)}", size=11, align="center", room=width - 6)
     notes = []
-    if row.turned:
+    if row.misdirected:
         notes.append(f"{style.percent(row.residual)} is unexplained")
     if (clip := at.rows("norms").clip_factor.min()) < 0.999:
         notes.append(f"then clipped × {style.number(clip)}")

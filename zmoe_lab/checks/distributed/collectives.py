@@ -1,11 +1,10 @@
 """All ranks of a group make the same collective calls, in the same order."""
 
-from collections.abc import Iterator
-
 import pandas as pd
 
 from zmoe_lab.checks.distributed.common import detailed_steps, first_disagreement, number_calls
-from zmoe_lab.checks.finding import Finding, NotCheckedError, first_step, need, need_peers, ranks_of
+from zmoe_lab.checks.finding import Finding, Findings, earliest, finding_at
+from zmoe_lab.checks.requirements import NotCheckedError, need, need_peers
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence, rank_list
 from zmoe_lab.tables.words import name_ranks
@@ -17,7 +16,7 @@ _ADVICE = (
 )
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def check(evidence: Evidence) -> Findings:
     trace = evidence.trace
     need(trace, "collectives", otherwise="No collective was recorded.")
     need_peers(trace)
@@ -29,6 +28,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         raise NotCheckedError(
             "The collectives cannot be lined up: their groups or their steps were not recorded."
         )
+    # Sizes are not compared where ranks may rightly differ: in an all-to-all, and in a profile's other calls.
     uneven = rows["op"].eq("all_to_all") | ((trace.info.source == "profiler") & rows["op"].ne("all_reduce"))
     rows = number_calls(rows.assign(size=rows["numel"].mask(uneven, 0)), _KEYS)
     found = [*_different_calls(rows), *_missing_calls(trace, rows), *_refusals(trace)]
@@ -37,16 +37,15 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 def _call(row: pd.Series) -> str:
     label = f" ({row['label']})" if row["label"] else ""
-    return f"{row['op']} of {row['numel']:,} {row['dtype']} elements{label}" + (
-        f" at {row['site']}" if row["site"] else ""
-    )
+    site = f" at {row['site']}" if row["site"] else ""
+    return f"{row['op']} of {row['numel']:,} {row['dtype']} elements{label}{site}"
 
 
 def _group(row: pd.Series) -> str:
     return f"the {row['group'] or 'unnamed'} group of {name_ranks(rank_list(row['group_ranks']))}"
 
 
-def _different_calls(rows: pd.DataFrame) -> Iterator[Finding]:
+def _different_calls(rows: pd.DataFrame) -> Findings:
     what = ["op", "size", "dtype", "label"]
     clash = first_disagreement(rows, _KEYS, what)
     if not clash.empty:
@@ -56,42 +55,35 @@ def _different_calls(rows: pd.DataFrame) -> Iterator[Finding]:
         ]
         row = clash.iloc[0]
         message = (
-            f"The ranks disagree on call {row['turn']} of this step in {_group(row)}: "
+            f"The ranks disagree on call {row['position']} of this step in {_group(row)}: "
             f"{'; '.join(sides[:4])}. {_ADVICE}"
         )
-        yield Finding("collectives", "error", int(row["step"]), ranks_of(clash), message, "sync_timeline")
+        yield finding_at(clash, "collectives", "error", message, "sync_timeline")
 
 
-def _missing_calls(trace: TraceData, rows: pd.DataFrame) -> Iterator[Finding]:
-    """Calls that a peer never made, although it went past them or was itself left waiting elsewhere."""
+def _missing_calls(trace: TraceData, rows: pd.DataFrame) -> Findings:
+    """A call that a peer never joined, because it went on without it or was itself stuck in another."""
     made = rows.groupby([*_KEYS, "rank"], as_index=False).size()
     groups = made.groupby(_KEYS, as_index=False).agg(most=("size", "max"))
-    members = (
-        groups.assign(rank=groups["group_ranks"].map(rank_list))
-        .explode("rank")
-        .dropna()
-        .astype({"rank": int})
-    )
+    groups["rank"] = groups["group_ranks"].map(rank_list)
+    members = groups.explode("rank").dropna().astype({"rank": int})
     members = members[members["rank"].isin(trace.info.ranks)].merge(made, how="left").fillna({"size": 0})
     short = members[members["size"] < members["most"]]
     if short.empty:
         return
-    finished = set(
-        trace.steps.loc[~trace.steps["unfinished"], ["rank", "step"]].itertuples(index=False, name=None)
-    )
+    ended = trace.steps[~trace.steps["unfinished"]]
+    finished = set(zip(ended["rank"], ended["step"], strict=True))
     endings = {(row["rank"], row["step"]): row["how"] for row in trace.endings.to_dict("records")}
-    behind = short.rename(columns={"size": "turn"}).astype({"turn": int})
-    unmet = rows.merge(behind.rename(columns={"rank": "absent"}), on=[*_KEYS, "turn"])
-    waiting = set(zip(unmet["rank"], unmet["step"], strict=True))
-    for _, row in unmet.sort_values("step", kind="stable").iterrows():
+    behind = short.rename(columns={"size": "position"}).astype({"position": int})
+    unmatched = rows.merge(behind.rename(columns={"rank": "absent"}), on=[*_KEYS, "position"])
+    waiting = set(zip(unmatched["rank"], unmatched["step"], strict=True))
+    for _, row in unmatched.sort_values("step", kind="stable").iterrows():
         caller, absent = (row["rank"], row["step"]), (row["absent"], row["step"])
         stuck = endings.get(caller) in ("raised", "interrupted")
         deadlock = stuck and absent in waiting
-        went_past = (absent in finished and row["phase"] != "") or (
-            stuck and endings.get(absent) == "stopped"
-        )
-        if deadlock or went_past:
-            elsewhere = unmet[(unmet["rank"] == row["absent"]) & (unmet["step"] == row["step"])]
+        went_past = absent in finished and row["phase"] != ""
+        if deadlock or went_past or (stuck and endings.get(absent) == "stopped"):
+            elsewhere = unmatched[(unmatched["rank"] == row["absent"]) & (unmatched["step"] == row["step"])]
             instead = f", and waits in {_call(elsewhere.iloc[0])} instead" if deadlock else ""
             message = (
                 f"Rank {row['rank']} made {_call(row)} in {_group(row)}. Rank {row['absent']} never "
@@ -102,10 +94,10 @@ def _missing_calls(trace: TraceData, rows: pd.DataFrame) -> Iterator[Finding]:
             return
 
 
-def _refusals(trace: TraceData) -> Iterator[Finding]:
-    """Our engine compares notes before a collective that could hang, so that call is never made."""
+def _refusals(trace: TraceData) -> Findings:
+    """Our engine raises if the ranks disagree before a collective, so only that error is in the trace."""
     refused = trace.endings[trace.endings["error"].str.startswith("RankMismatchError")]
     if not refused.empty:
-        step, rows = first_step(refused)
+        rows = earliest(refused)
         message = " ".join(rows["error"].iloc[0].partition(": ")[2].replace("\n  ", " | ").split())
-        yield Finding("collectives", "error", step, ranks_of(rows), message, "sync_timeline")
+        yield finding_at(rows, "collectives", "error", message, "sync_timeline")

@@ -6,20 +6,20 @@ from zmoe_lab.tables.data import TraceData
 
 
 def number_calls(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """Add `turn`: a row's place among its rank's rows with the same `keys`."""
-    return rows.assign(turn=rows.groupby(["rank", *keys]).cumcount())
+    """Add `position`: 0 for a rank's first row with these `keys`, 1 for its second, and so on."""
+    return rows.assign(position=rows.groupby(["rank", *keys]).cumcount())
 
 
 def first_disagreement(rows: pd.DataFrame, keys: list[str], what: list[str]) -> pd.DataFrame:
-    """The ranks' rows for the earliest turn in which they differ in `what`. It is empty if they never do."""
-    distinct = rows.drop_duplicates([*keys, "turn", *what])
-    clashes = distinct[distinct.duplicated([*keys, "turn"], keep=False)]
+    """The ranks' rows at the earliest position where they differ in `what`. Empty if they never do."""
+    distinct = rows.drop_duplicates([*keys, "position", *what])
+    clashes = distinct[distinct.duplicated([*keys, "position"], keep=False)]
     if clashes.empty:
         return clashes
     earliest = clashes.sort_values("step", kind="stable").iloc[:1]
-    return rows.merge(earliest[[*keys, "turn"]])
+    return rows.merge(earliest[[*keys, "position"]])
 
 
 def detailed_steps(trace: TraceData, rows: pd.DataFrame) -> pd.DataFrame:
-    """`rows` without the steps that any rank has thinned out."""
+    """`rows` without the steps whose detail any rank dropped to stay within the trace's memory budget."""
     return rows[~rows["step"].isin(trace.steps.loc[trace.steps["thinned"], "step"])]

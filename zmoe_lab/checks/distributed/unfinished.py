@@ -1,19 +1,18 @@
 """The run came to its end."""
 
-from collections.abc import Iterator
-
-from zmoe_lab.checks.finding import Finding, need, ranks_of, vanished_ranks
+from zmoe_lab.checks.finding import Findings, Severity, finding_at
+from zmoe_lab.checks.requirements import need, vanished_ranks
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.words import name_ranks
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def check(evidence: Evidence) -> Findings:
     trace = evidence.trace
     need(trace, "endings", otherwise="The recording had not ended when this trace was taken.")
     broken = trace.endings[trace.endings["how"] != "stopped"]
     if broken.empty:
         return
-    # Once one rank is gone, the others fail in their next collective. That is no news.
+    # Once one rank is gone, the others fail in their next collective. Look for an error of another kind.
     raised, suspended = (broken[broken["how"] == how] for how in ("raised", "suspended"))
     own = raised[~raised["error"].str.contains(r"(?i)connection (?:closed|reset)|timed out")]
     if own.empty and len(suspended):
@@ -21,7 +20,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             f"The process of {name_ranks(suspended['rank'])} was stopped, by a signal such as SIGSTOP or "
             "by a debugger, and did not go on in time."
         )
-        yield Finding("unfinished", "warning", int(suspended["step"].min()), ranks_of(suspended), message)
+        yield finding_at(suspended, "unfinished", "warning", message)
         return
     row = next(rows for rows in (own, raised, broken) if len(rows)).sort_values("step", kind="stable").iloc[0]
     same = broken[(broken["error"] == row["error"]) & (broken["step"] == row["step"])]
@@ -39,6 +38,5 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             f"The process of {name_ranks(vanished)} died without a word: it was killed, ran out of memory, "
             f"or was aborted in a collective whose sizes did not match. {message}"
         )
-    yield Finding(
-        "unfinished", "error" if len(raised) else "warning", int(row["step"]), ranks_of(same), message
-    )
+    severity: Severity = "error" if len(raised) else "warning"
+    yield finding_at(same, "unfinished", severity, message)

@@ -1,34 +1,33 @@
 """A window starts empty, and each of its micro-batches weighs the same."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pandas as pd
 
-from zmoe_lab.checks.finding import Finding, NotCheckedError, again, first_step, name_some
-from zmoe_lab.checks.gradients.common import fit_sources, holders_of, spell_weights, wrong_gradients
+from zmoe_lab.checks.finding import Finding, Findings, earliest, name_some, recurrence, step_of
+from zmoe_lab.checks.gradients.common import dp_ranks_of, fit_weights, spell_weights, wrong_gradients
+from zmoe_lab.checks.requirements import NotCheckedError
 from zmoe_lab.tables.evidence import Evidence
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def check(evidence: Evidence) -> Findings:
     _, wrong = wrong_gradients(evidence)
     if wrong.empty:
         return
-    step, every = first_step(wrong)
-    # Experts are summed apart from the rest, so the same fault may give them other weights.
+    step, every = step_of(wrong), earliest(wrong)
+    # Expert and dense gradients are reduced separately, so one fault may weigh them differently. If no one
+    # set of weights fits both kinds, try each alone.
     kinds = [rows for _, rows in every.groupby("kind") if len(rows) < len(every)]
     for rows in (every, *kinds):
         names = rows["parameter"]
         if message := _uneven(evidence, step, names) or _carried_over(evidence, step, names):
-            yield Finding(
-                "accumulation", "error", step, holders_of(rows), message + again(wrong), "gradient_scaling"
-            )
+            message += recurrence(wrong)
+            yield Finding("accumulation", "error", step, dp_ranks_of(rows), message, "gradient_scaling")
             return
     raise NotCheckedError("The gradient is wrong in another way, so its micro-batches cannot be weighed.")
 
 
 def _uneven(evidence: Evidence, step: int, names: pd.Series) -> str:
-    weights = fit_sources(evidence, step, names, "micro")
+    weights = fit_weights(evidence, step, names, "micro")
     if weights is None or len(weights) < 2:
         return ""
     lost = [str(micro) for micro, weight in weights.items() if abs(weight) < 0.02]
@@ -49,7 +48,7 @@ def _uneven(evidence: Evidence, step: int, names: pd.Series) -> str:
 
 
 def _carried_over(evidence: Evidence, step: int, names: pd.Series) -> str:
-    weights = fit_sources(evidence, step, names, "micro", carry=True)
+    weights = fit_weights(evidence, step, names, "micro", carry=True)
     if weights is None or not weights.get(-1):
         return ""
     return (

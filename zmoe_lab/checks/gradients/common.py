@@ -1,14 +1,14 @@
-"""Sort the rows of `scaling` for the three checks of the reduced gradient."""
+"""Compare the reduced gradient with autograd's. Shared by the checks in this folder."""
 
 import numpy as np
 import pandas as pd
 
-from zmoe_lab.checks.finding import NotCheckedError, need, need_all_ranks
+from zmoe_lab.checks.requirements import NotCheckedError, need, need_all_ranks
 from zmoe_lab.tables.evidence import Evidence, rank_list
 
 
 def wrong_gradients(evidence: Evidence) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The rows that are off by a factor, and those that no factor can mend."""
+    """Two sets of rows of `scaling`: gradients that are off by a factor, and those that point elsewhere."""
     trace = evidence.trace
     if trace.scaling.empty:
         need(trace, "gradients", "updates", otherwise="No whole accumulation window was recorded.")
@@ -17,23 +17,24 @@ def wrong_gradients(evidence: Evidence) -> tuple[pd.DataFrame, pd.DataFrame]:
     rows = trace.scaling
     tolerance, size = rows["tolerance"].fillna(1e-4), rows["ratio"].abs()
     # `residual` is relative to the reduced gradient, whose own rounding grows with a factor above 1.
-    turned = (rows["residual"] * size.clip(upper=1) > tolerance) | (
+    misdirected = (rows["residual"] * size.clip(upper=1) > tolerance) | (
         rows["ratio"].isna() & (rows["residual"] > 0)
     )
-    scaled = ~turned & (np.abs(rows["ratio"] - 1) > tolerance)
-    return rows[scaled], rows[turned]
+    scaled = ~misdirected & (np.abs(rows["ratio"] - 1) > tolerance)
+    return rows[scaled], rows[misdirected]
 
 
-def holders_of(rows: pd.DataFrame) -> tuple[int, ...]:
+def dp_ranks_of(rows: pd.DataFrame) -> tuple[int, ...]:
+    """The ranks in the data-parallel groups of these rows' parameters."""
     return tuple(sorted({rank for text in rows["holders"].unique() for rank in rank_list(text)}))
 
 
-def fit_sources(
+def fit_weights(
     evidence: Evidence, step: int, names: pd.Series, by: str, carry: bool = False
 ) -> pd.Series | None:
-    """The weight with which each micro-batch or rank reached these parameters' reduced gradient.
+    """Fit these parameters' reduced gradient as a weighted sum over micro-batches or ranks, as `by` says.
 
-    A weight of 1 is right. With `carry`, the step before is one more source, under the label -1.
+    Every weight should be 1. With `carry`, the previous step's gradient is one more term, labelled -1.
     Returns None unless those weights explain the gradient to within rounding.
     """
     rows = evidence.reductions
@@ -44,12 +45,11 @@ def fit_sources(
     sources = sources.reindex(now["element"], fill_value=0.0)
     noise = now["noise"].to_numpy()
     if carry:
-        # Engines clip in place or on the fly, so what stays behind is some multiple of the old gradient.
+        # Some engines clip in place, so a gradient that was never cleared may be any multiple of the old one.
         before = evidence.updates[evidence.updates["step"] == step - 1].groupby("element")["reduced"].first()
         sources[-1] = before.reindex(now["element"]).fillna(0.0).to_numpy()
-        noise = noise + np.abs(sources[-1].to_numpy()) * np.median(
-            noise / np.abs(now["wanted"]).clip(lower=noise)
-        )
+        relative_noise = np.median(noise / np.abs(now["wanted"]).clip(lower=noise))
+        noise = noise + np.abs(sources[-1].to_numpy()) * relative_noise
     sources = sources.loc[:, (sources != 0).any()]
     matrix, target = sources.to_numpy() / noise[:, None], now["reduced"].to_numpy() / noise
     if not sources.shape[1] or len(now) < sources.shape[1] + 3 or not np.isfinite(matrix).all():

@@ -1,22 +1,19 @@
 """The reduced gradient points where the sum of autograd's gradients points."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pandas as pd
 
-from zmoe_lab.checks.finding import Finding, again, first_step, name_some, ranks_of
-from zmoe_lab.checks.gradients.common import fit_sources, holders_of, spell_weights, wrong_gradients
+from zmoe_lab.checks.finding import Finding, Findings, earliest, name_some, ranks_of, recurrence, step_of
+from zmoe_lab.checks.gradients.common import dp_ranks_of, fit_weights, spell_weights, wrong_gradients
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.words import count, name_ranks
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def check(evidence: Evidence) -> Findings:
     _, wrong = wrong_gradients(evidence)
     if wrong.empty:
         return
-    step, rows = first_step(wrong)
-    rows = rows.sort_values("residual", ascending=False)
+    step, rows = step_of(wrong), earliest(wrong).sort_values("residual", ascending=False)
     message = (
         f"The reduced gradient of {count(len(rows), 'parameter')} ({name_some(rows['parameter'])}) is no "
         f"multiple of what autograd produced: up to {100 * rows['residual'].max():.3g}% of it is something "
@@ -27,7 +24,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     elements = elements.assign(error=(elements["reduced"] - elements["wanted"]).abs())
     elements = elements[elements["error"] > elements["noise"]]
     passes = evidence.trace.backwards
-    if (weights := fit_sources(evidence, step, rows["parameter"], "rank")) is not None:
+    if (weights := fit_weights(evidence, step, rows["parameter"], "rank")) is not None:
         message += (
             f"The gradients of {name_ranks(weights.index)} arrive with weights {spell_weights(weights)}, "
             "where all should be 1. Check the group and the operation of the collective that sums them."
@@ -54,11 +51,12 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             "Look for a bucket that is reused before its collective ends, a wrong offset into a flat buffer, "
             "or a sum that was never made."
         )
-    ranks = ranks_of(elements) or holders_of(rows)
-    yield Finding("gradient_direction", "error", step, ranks, message + again(wrong), "gradient_scaling")
+    ranks = ranks_of(elements) or dp_ranks_of(rows)
+    yield Finding("gradient_direction", "error", step, ranks, message + recurrence(wrong), "gradient_scaling")
 
 
 def _is_only_local(evidence: Evidence, step: int, elements: pd.DataFrame) -> bool:
+    """Whether each rank's reduced gradient is parallel to its own, as if the ranks had never summed them."""
     own = evidence.gradients[evidence.gradients["step"] == step].groupby(["rank", "element"])["share"].sum()
     local = own.reindex(pd.MultiIndex.from_frame(elements[["rank", "element"]]), fill_value=0.0).to_numpy()
     reduced = elements["reduced"].to_numpy()

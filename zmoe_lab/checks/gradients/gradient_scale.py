@@ -1,42 +1,44 @@
 """The reduced gradient is the mean over all micro-batches of all ranks, neither more nor less."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pandas as pd
 
-from zmoe_lab.checks.finding import Finding, NotCheckedError, again, first_step, name_some
-from zmoe_lab.checks.gradients.common import holders_of, wrong_gradients
+from zmoe_lab.checks.finding import Finding, Findings, earliest, name_some, recurrence, step_of
+from zmoe_lab.checks.gradients.common import dp_ranks_of, wrong_gradients
+from zmoe_lab.checks.requirements import NotCheckedError
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.words import count
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    wrong, turned = wrong_gradients(evidence)
-    if len(turned) == len(evidence.trace.scaling):
+def check(evidence: Evidence) -> Findings:
+    wrong, misdirected = wrong_gradients(evidence)
+    if len(misdirected) == len(evidence.trace.scaling):
         raise NotCheckedError("No gradient is a multiple of autograd's, so there is no factor to measure.")
     if wrong.empty:
         return
-    step, rows = first_step(wrong)
+    step, rows = step_of(wrong), earliest(wrong)
     measured = evidence.trace.scaling[evidence.trace.scaling["step"] == step]
     groups = [group for _, same_kind in rows.groupby("kind") for group in _by_factor(same_kind)]
     sentences = [_describe(evidence, group, measured) for group in groups[:3]]
     if len(groups) > 3:
         sentences.append(f"{count(sum(map(len, groups[3:])), 'more parameter')} are off by other factors.")
-    right = set(measured["kind"]) - set(rows["kind"]) - set(turned.loc[turned["step"] == step, "kind"])
+    right = (
+        set(measured["kind"]) - set(rows["kind"]) - set(misdirected.loc[misdirected["step"] == step, "kind"])
+    )
     sentences += [f"The {kind} gradients are right." for kind in right]
     sentences.append(_advice(evidence, step, groups[0]))
-    message = " ".join(sentences) + again(wrong)
-    # Another fault may leave the odd parameter off by a mere factor, but not all of a kind by the same one.
+    message = " ".join(sentences) + recurrence(wrong)
+    # Another fault can leave a few parameters off by a factor. If all dense or all expert gradients are off
+    # by the same one, the scaling itself is wrong, so this finding stands alone.
     regular = any(
-        1 < len(group) == _of_its_kind(group, measured) and group["ratio"].all() for group in groups
+        1 < len(group) == _count_of_kind(group, measured) and group["ratio"].all() for group in groups
     )
     yield Finding(
-        "gradient_scale", "error", step, holders_of(rows), message, "gradient_scaling", standalone=regular
+        "gradient_scale", "error", step, dp_ranks_of(rows), message, "gradient_scaling", standalone=regular
     )
 
 
-def _of_its_kind(group: pd.DataFrame, measured: pd.DataFrame) -> int:
+def _count_of_kind(group: pd.DataFrame, measured: pd.DataFrame) -> int:
     return int((measured["kind"] == group["kind"].iloc[0]).sum())
 
 
@@ -50,14 +52,14 @@ def _by_factor(rows: pd.DataFrame) -> list[pd.DataFrame]:
 
 def _describe(evidence: Evidence, group: pd.DataFrame, measured: pd.DataFrame) -> str:
     kind, ratio, row = group["kind"].iloc[0], float(group["ratio"].median()), group.iloc[0]
-    total = _of_its_kind(group, measured)
+    total = _count_of_kind(group, measured)
     which = f"All {kind} gradients" if len(group) == total else f"{len(group)} of {total} {kind} gradients"
     which += "" if len(group) == total else f" ({name_some(group['parameter'])})"
     if ratio == 0:
         return f"{which} reach the optimizer as zeros, although autograd produced them."
     text = f"{which} are {ratio:.3g} times what they should be: their sum was divided by "
     text += f"{1 / (ratio * row['expected']):.3g} instead of {1 / row['expected']:.3g}"
-    return f"{text}{_suspect(evidence, ratio, row)}."
+    return f"{text}{_likely_cause(evidence, ratio, row)}."
 
 
 def _advice(evidence: Evidence, step: int, group: pd.DataFrame) -> str:
@@ -83,7 +85,8 @@ def _advice(evidence: Evidence, step: int, group: pd.DataFrame) -> str:
     )
 
 
-def _suspect(evidence: Evidence, ratio: float, row: pd.Series) -> str:
+def _likely_cause(evidence: Evidence, ratio: float, row: pd.Series) -> str:
+    """Name the size in the run, such as the number of ranks, that equals the factor."""
     info = evidence.trace.info
     world, ep = info.world_size or 1, info.ep_size or 1
     sizes = {
@@ -97,6 +100,5 @@ def _suspect(evidence: Evidence, ratio: float, row: pd.Series) -> str:
     matches = [name for name, size in sizes.items() if size > 1 and np.isclose(factor, size, rtol=0.02)]
     if not matches:
         return ""
-    return (
-        f", {'an extra' if abs(ratio) < 1 else 'a missing'} division by {factor:.3g} ({' or '.join(matches)})"
-    )
+    mistake = "an extra" if abs(ratio) < 1 else "a missing"
+    return f", {mistake} division by {factor:.3g} ({' or '.join(matches)})"

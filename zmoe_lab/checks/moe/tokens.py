@@ -1,30 +1,28 @@
 """Every token makes k choices, and an expert keeps as many of them as it has room for."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from zmoe_lab.checks.finding import Finding, NotCheckedError, again, first_step, name_some, need, ranks_of
+from zmoe_lab.checks.finding import Findings, earliest, finding_at, name_some, recurrence
+from zmoe_lab.checks.requirements import NotCheckedError, need
 from zmoe_lab.tables.evidence import Evidence
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def check(evidence: Evidence) -> Findings:
     need(evidence.trace, "routing", otherwise="No MoE layer was called.")
     rows = evidence.trace.routing
     rows = rows.assign(call=(rows["expert"] == 0).cumsum())
     rows = rows[rows["routed"] >= 0]
     if rows.empty:
         raise NotCheckedError("This gate does not say how many choices named each expert.")
-    rows = rows.assign(
-        room=np.where(rows["capacity"] < 0, rows["routed"], rows[["routed", "capacity"]].min(axis=1))
-    )
+    dropless = rows["capacity"] < 0
+    rows = rows.assign(room=np.where(dropless, rows["routed"], rows[["routed", "capacity"]].min(axis=1)))
     chosen = rows.groupby("call")["routed"].transform("sum")
-    # Padding tokens make no choice at all, so there may be fewer, but never a part of one token's k.
+    # Padding tokens make no choice at all, so the total may be below tokens × k, but is a multiple of k.
     rows["miscounted"] = (chosen > rows["tokens"] * rows["k"]) | (chosen % rows["k"].clip(lower=1) != 0)
     wrong = rows[(rows["kept"] != rows["room"]) | rows["miscounted"]]
     if wrong.empty:
         return
-    step, bad = first_step(wrong)
+    bad = earliest(wrong)
     call = rows[rows["call"] == bad["call"].iloc[0]]
     row = call.loc[(call["kept"] - call["room"]).abs().idxmax()]
     message = f"The gate of {name_some(bad['layer'])} miscounts its tokens. On rank {row['rank']}, "
@@ -41,4 +39,4 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             "Keep min(routed, capacity): when tokens compete for slots, those that did not choose the "
             "expert must rank last."
         )
-    yield Finding("tokens", "error", step, ranks_of(bad), message + again(wrong), "routing")
+    yield finding_at(bad, "tokens", "error", message + recurrence(wrong), "routing")

@@ -1,28 +1,19 @@
 """The optimizer takes in the reduced gradient times min(1, limit / norm)."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from zmoe_lab.checks.finding import (
-    Finding,
-    NotCheckedError,
-    again,
-    first_step,
-    need,
-    need_all_ranks,
-    ranks_of,
-)
+from zmoe_lab.checks.finding import Findings, earliest, finding_at, recurrence
 from zmoe_lab.checks.optimizer.common import clip_factor, engine_norms
+from zmoe_lab.checks.requirements import NotCheckedError, need, need_all_ranks
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.rounding import norm_tolerance
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def check(evidence: Evidence) -> Findings:
     trace = evidence.trace
-    need(trace, "norms", otherwise="No optimizer step was recorded.")
+    need(trace, "norms")
     rows = engine_norms(trace)
-    # Against the engine's own norm where there is one: whether that is right is the `norm` check's matter.
+    # Judge clipping by the norm that the engine reported, if any. The `norm` check judges that norm itself.
     norm = rows["claimed"].fillna(rows["true"])
     rows = rows.assign(norm=norm, wanted=clip_factor(rows["limit"], norm))
     rows = rows[np.isfinite(rows["wanted"]) & np.isfinite(rows["clip_factor"]) & ~np.isinf(rows["norm"])]
@@ -31,14 +22,14 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         raise NotCheckedError(trace.info.lacks.get("updates", "No step showed what the optimizer took in."))
     slack = norm_tolerance(trace.info) + (2e-6 / (rows["norm"] + 1e-6)).where(rows["wanted"] < 1, 0)
     # The factor that the true norm calls for is right too, whatever the engine reports.
-    truly = clip_factor(rows["limit"], rows["true"])
+    true_factor = clip_factor(rows["limit"], rows["true"])
     wrong = rows[
         ((rows["clip_factor"] - rows["wanted"]).abs() > slack * rows["wanted"])
-        & ~((rows["clip_factor"] - truly).abs() <= slack * truly)
+        & ~((rows["clip_factor"] - true_factor).abs() <= slack * true_factor)
     ]
     if wrong.empty:
         return
-    step, bad = first_step(wrong)
+    bad = earliest(wrong)
     row = bad.iloc[0]
     message = f"The optimizer took in {row['clip_factor']:.4g} times the reduced gradient, "
     if row["limit"] > 0:
@@ -56,4 +47,4 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         message += (
             f", and divide by the loss scale that backward used ({row['loss_scale']:g}), not by the next one"
         )
-    yield Finding("clipping", "error", step, ranks_of(bad), f"{message}.{again(wrong)}", "norm_averaging")
+    yield finding_at(bad, "clipping", "error", f"{message}.{recurrence(wrong)}", "norm_averaging")

@@ -1,4 +1,4 @@
-"""The norm that the engine went by, for the checks of the norm and of clipping."""
+"""Which norm the engine used, and whether its optimizer ran. Shared by the checks in this folder."""
 
 import numpy as np
 import pandas as pd
@@ -11,10 +11,17 @@ def clip_factor(limit: pd.Series, norm: pd.Series) -> pd.Series:
     return (limit / (norm + 1e-6)).clip(upper=1).where(limit > 0, 1.0)
 
 
-def engine_norms(trace: TraceData) -> pd.DataFrame:
-    """`norms` with `loss_scale`, and `claimed`: the reported norm, without the loss scale.
+def optimizer_ran(trace: TraceData) -> pd.DataFrame:
+    """The `rank` and `step` of every update that was applied, even in a step that never finished."""
+    ran = trace.updates.dropna(subset=["master_after", "consumed"], how="all")
+    return ran[["rank", "step"]].drop_duplicates()
 
-    Some engines report the norm of the scaled gradient and still clip rightly. Those rows are `scaled`.
+
+def engine_norms(trace: TraceData) -> pd.DataFrame:
+    """The `norms` table with three more columns: `loss_scale`, `scaled` and `claimed`.
+
+    Some engines report a norm that still has the loss scale in it, and yet clip correctly. `scaled` marks
+    those rows, and `claimed` is the reported norm with any such scale taken out.
     """
     rows = trace.norms.merge(trace.steps[["rank", "step", "loss_scale"]], on=["rank", "step"], how="left")
     reported, unscaled = rows["reported"], rows["reported"] / rows["loss_scale"]
@@ -26,6 +33,6 @@ def engine_norms(trace: TraceData) -> pd.DataFrame:
         distance(clip_factor(rows["limit"], norm), rows["clip_factor"]) for norm in (reported, unscaled)
     )
     nearer = distance(unscaled, rows["true"]) < distance(reported, rows["true"])
-    # With ranks missing the true norm is unknown, and only the clipping can tell.
+    # With ranks missing the true norm is unknown, so go by which reading explains the clip factor.
     scaled = (nearer & ~(as_reported < as_unscaled)) | (rows["true"].isna() & (as_unscaled < as_reported))
     return rows.assign(scaled=scaled, claimed=unscaled.where(scaled, reported))

@@ -1,20 +1,11 @@
 """The engine's norm counts every element of the model once, and is the same on all ranks."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pandas as pd
 
-from zmoe_lab.checks.finding import (
-    Finding,
-    NotCheckedError,
-    again,
-    first_step,
-    need,
-    need_all_ranks,
-    ranks_of,
-)
+from zmoe_lab.checks.finding import Findings, earliest, finding_at, recurrence, step_of
 from zmoe_lab.checks.optimizer.common import clip_factor, engine_norms
+from zmoe_lab.checks.requirements import NotCheckedError, need, need_all_ranks
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence, rank_list
 from zmoe_lab.tables.rounding import gradient_rounding, norm_tolerance
@@ -22,17 +13,16 @@ from zmoe_lab.tables.rounding import gradient_rounding, norm_tolerance
 _ADVICE = "Add up squares so that each element counts once, over all ranks, and take the root last."
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def check(evidence: Evidence) -> Findings:
     trace = evidence.trace
-    need(trace, "norms", otherwise="No optimizer step was recorded.")
+    need(trace, "norms")
     need_all_ranks(trace)
     rows, tolerance = engine_norms(trace), norm_tolerance(trace.info)
     rows = rows[np.isfinite(rows["true"])]
-    # An engine that keeps its norm to itself gives it away whenever it clips.
+    # If the engine reports no norm, a step that was clipped still shows it: norm = limit / clip factor.
     clipped = (rows["limit"] > 0) & rows["clip_factor"].between(0, 1 - tolerance, inclusive="neither")
-    rows = rows.assign(
-        used=rows["claimed"].fillna((rows["limit"] / rows["clip_factor"] - 1e-6).where(clipped))
-    )
+    implied = (rows["limit"] / rows["clip_factor"] - 1e-6).where(clipped)
+    rows = rows.assign(used=rows["claimed"].fillna(implied))
     rows = rows[rows["used"].notna()]
     if rows.empty:
         why = "No step has both a finite gradient and a norm that the engine reported or clipped by."
@@ -40,19 +30,18 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     slack = tolerance * rows["true"] + 2e-6 * rows["reported"].isna() + gradient_rounding(trace.info).absolute
     wrong = rows[(rows["used"] - rows["true"]).abs() > slack]
     if not wrong.empty:
-        step, bad = first_step(wrong)
-        now = rows[rows["step"] == step]
-        cause = _wrong_loss_scale(trace, now, tolerance) or _suspect(trace, now, tolerance)
+        now = rows[rows["step"] == step_of(wrong)]
+        cause = _wrong_loss_scale(trace, now, tolerance) or _likely_cause(trace, now, tolerance)
         message = _describe(now, tolerance) + _effect(now, tolerance) + cause
-        yield Finding("norm", "error", step, ranks_of(bad), message + again(wrong), "norm_averaging")
+        yield finding_at(earliest(wrong), "norm", "error", message + recurrence(wrong), "norm_averaging")
     elif rows["scaled"].any():
-        step, bad = first_step(rows[rows["scaled"]])
+        bad = earliest(rows[rows["scaled"]])
         row = bad.iloc[0]
         message = (
             f"The engine reports a gradient norm of {row['reported']:.4g}, which is the true "
             f"{row['true']:.4g} times the loss scale. Divide it by that scale before you log it or act on it."
         )
-        yield Finding("norm", "warning", step, ranks_of(bad), message, "norm_averaging")
+        yield finding_at(bad, "norm", "warning", message, "norm_averaging")
 
 
 def _describe(now: pd.DataFrame, tolerance: float) -> str:
@@ -68,7 +57,7 @@ def _describe(now: pd.DataFrame, tolerance: float) -> str:
 
 
 def _effect(now: pd.DataFrame, tolerance: float) -> str:
-    """What clipping then did, as measured: an engine need not clip by the norm that it reports."""
+    """What the wrong norm did to clipping. It is measured, since an engine may clip by another norm."""
     right, implied = (clip_factor(now["limit"], now[norm]) for norm in ("true", "used"))
     if not ((implied / right - 1).abs() > tolerance).any():
         return ""
@@ -79,13 +68,13 @@ def _effect(now: pd.DataFrame, tolerance: float) -> str:
     return f"Clipping therefore leaves the gradient {worst:.3g} times what it should be. "
 
 
-def _suspect(trace: TraceData, now: pd.DataFrame, tolerance: float) -> str:
-    """Try the usual wrong formulas on the measured pieces."""
+def _likely_cause(trace: TraceData, now: pd.DataFrame, tolerance: float) -> str:
+    """Compute the norm in each of the usual wrong ways from the ranks' squares, and name the match."""
     now = now.set_index("rank")
     dense = (now["dense_sq"] / now["dense_copies"]).sum()
     experts = now["expert_sq"] / now["expert_copies"]
-    holders = trace.parameters[trace.parameters["kind"] == "expert"].groupby("rank")["holders"].first()
-    own = pd.Series({rank: experts.reindex(rank_list(holders.get(rank, ""))).sum() for rank in now.index})
+    dp_ranks = trace.parameters[trace.parameters["kind"] == "expert"].groupby("rank")["holders"].first()
+    own = pd.Series({rank: experts.reindex(rank_list(dp_ranks.get(rank, ""))).sum() for rank in now.index})
     held = now["dense_sq"] + now["expert_sq"]
     formulas = {
         "each rank's norm with only its own experts in it": np.sqrt(dense + own),

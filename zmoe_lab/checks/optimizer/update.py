@@ -1,20 +1,19 @@
 """Every element follows Adam's rule, with a step count equal to the number of updates."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pandas as pd
 
-from zmoe_lab.checks.finding import Finding, NotCheckedError, again, first_step, name_some, need, ranks_of
+from zmoe_lab.checks.finding import Findings, earliest, finding_at, name_some, recurrence, step_of
+from zmoe_lab.checks.requirements import NotCheckedError, need
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.rounding import FLOAT32, gradient_rounding
 
 _TINY = 1e-36  # below this, float32 kernels may flush to zero
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def check(evidence: Evidence) -> Findings:
     trace = evidence.trace
-    need(trace, "updates", "hyperparameters", otherwise="No optimizer step was recorded.")
+    need(trace, "updates", "hyperparameters")
     rows = evidence.updates.merge(trace.hyperparameters, on=["rank", "step", "group"])
     if not rows["rule"].isin(["adam", "adamw"]).any():
         raise NotCheckedError(
@@ -31,7 +30,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if rows.empty:
         raise NotCheckedError("No step made a finite update.")
 
-    # Each stage starts from what was measured in the one before, so that an error is blamed on one of them.
+    # Adam has three stages. Each is computed from the measured result of the one before, not the expected
+    # one, so that an error is blamed only on the stage that made it.
     stages = pd.DataFrame({
         "first moment": _first_moment_is_off(rows, gradient_rounding(trace.info).relative),
         "second moment": _second_moment_is_off(rows),
@@ -40,30 +40,31 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     wrong = rows[stages.any(axis=1)]
     if wrong.empty:
         return
-    step, bad = first_step(wrong)
+    bad = earliest(wrong)
     stage = str(stages.loc[bad.index].any().idxmax())
-    bad, watched = bad[stages.loc[bad.index, stage]], int((rows["step"] == step).sum())
+    bad, watched = bad[stages.loc[bad.index, stage]], int((rows["step"] == step_of(bad)).sum())
     message = (
         f"The {stage} does not follow {'AdamW' if bad['rule'].iloc[0] == 'adamw' else 'Adam'} at "
         f"{len(bad):,} of {watched:,} watched elements, in {name_some(evidence.names[bad['tensor']])}. "
     )
-    message += _example(evidence, bad, stage) + _suspect(evidence, bad, stage, watched)
-    yield Finding("update", "error", step, ranks_of(bad), message + again(wrong))
+    message += _example(evidence, bad, stage) + _likely_cause(evidence, bad, stage, watched)
+    yield finding_at(bad, "update", "error", message + recurrence(wrong))
 
 
 def _l2(rows: pd.DataFrame) -> pd.Series:
+    """The weight decay that Adam adds to the gradient. AdamW adds none."""
     return (rows["weight_decay"] * rows["master_before"]).where(rows["rule"] == "adam", 0.0)
 
 
-def _intake_noise(rows: pd.DataFrame) -> pd.Series:
-    """`consumed` is a difference of two rounded moments, with 1 - beta1 itself rounded."""
+def _consumed_noise(rows: pd.DataFrame) -> pd.Series:
+    """The rounding error of `consumed`, which is worked out from the first moment before and after."""
     sizes = rows["m_before"].abs() + rows["m_after"].abs() + rows["consumed"].abs() + _l2(rows).abs()
     return 4 * FLOAT32 * sizes / (1 - rows["beta1"]) + _TINY
 
 
 def _first_moment_is_off(rows: pd.DataFrame, rounding: float) -> pd.Series:
     wanted = rows["clip_factor"] * rows["reduced"]
-    return (rows["consumed"] - wanted).abs() > _intake_noise(rows) + (3e-4 + 2 * rounding) * wanted.abs()
+    return (rows["consumed"] - wanted).abs() > _consumed_noise(rows) + (3e-4 + 2 * rounding) * wanted.abs()
 
 
 def _second_moment(rows: pd.DataFrame) -> pd.Series:
@@ -71,7 +72,7 @@ def _second_moment(rows: pd.DataFrame) -> pd.Series:
 
 
 def _second_moment_is_off(rows: pd.DataFrame) -> pd.Series:
-    taken, noise = (rows["consumed"] + _l2(rows)).abs(), _intake_noise(rows)
+    taken, noise = (rows["consumed"] + _l2(rows)).abs(), _consumed_noise(rows)
     slack = (
         8 * FLOAT32 * (rows["v_before"] + taken**2)
         + (1 - rows["beta2"]) * noise * (2 * taken + noise)
@@ -85,9 +86,8 @@ def _change(rows: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
     first = (1 - rows["beta1"] ** rows["count"]).where(rows["bias_correction"], 1.0)
     second = (1 - rows["beta2"] ** rows["count"]).where(rows["bias_correction"], 1.0)
     move = -rows["lr"] * rows["m_after"] / first / ((rows["v_after"] / second) ** 0.5 + rows["eps"])
-    return move, (-rows["lr"] * rows["weight_decay"] * rows["master_before"]).where(
-        rows["rule"] == "adamw", 0.0
-    )
+    decay = -rows["lr"] * rows["weight_decay"] * rows["master_before"]
+    return move, decay.where(rows["rule"] == "adamw", 0.0)
 
 
 def _weight_is_off(rows: pd.DataFrame) -> pd.Series:
@@ -111,7 +111,7 @@ def _example(evidence: Evidence, bad: pd.DataFrame, stage: str) -> str:
     return f"At {where} it {verb} {found.iloc[at]:.5g} instead of {wanted.iloc[at]:.5g}. "
 
 
-def _suspect(evidence: Evidence, bad: pd.DataFrame, stage: str, watched: int) -> str:
+def _likely_cause(evidence: Evidence, bad: pd.DataFrame, stage: str, watched: int) -> str:
     """Try the usual wrong formulas, and look at where the wrong elements lie."""
     owned = evidence.trace.parameters[["rank", "parameter", "stop"]]
     places = bad.assign(parameter=evidence.names[bad["tensor"]]).merge(owned, on=["rank", "parameter"])
@@ -137,17 +137,13 @@ def _suspect(evidence: Evidence, bad: pd.DataFrame, stage: str, watched: int) ->
                 f"The bias correction is that of step {updates + shift}, but this is update {updates}. Count "
                 "only real updates: a dummy step that creates the optimizer's state must not count."
             )
-    variants = {
-        "The bias correction is missing. Divide each moment by 1 - beta ** step.": bad.assign(
-            bias_correction=False
-        ),
-        "The weight decay is missing. AdamW takes it off the weight.": bad.assign(rule="adam"),
-        "The decay was taken off the weight, as in AdamW. Adam adds it to the gradient.": bad.assign(
-            rule="adamw"
-        ),
+    variants: dict[str, dict[str, str | bool]] = {
+        "The bias correction is missing. Divide each moment by 1 - beta ** step.": {"bias_correction": False},
+        "The weight decay is missing. AdamW takes it off the weight.": {"rule": "adam"},
+        "The decay was taken off the weight, as in AdamW. Adam adds it to the gradient.": {"rule": "adamw"},
     }
-    for text, variant in variants.items():
-        if not _weight_is_off(variant).any():
+    for text, settings in variants.items():
+        if not _weight_is_off(bad.assign(**settings)).any():
             return text
     return (
         "Compare the optimizer with torch.optim.AdamW: its learning rate, its decay mode and where eps is "

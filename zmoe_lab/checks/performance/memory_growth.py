@@ -1,16 +1,15 @@
 """What a rank holds between steps does not keep growing."""
 
-from collections.abc import Iterator
-
-from zmoe_lab.checks.finding import Finding, NotCheckedError, need
+from zmoe_lab.checks.finding import Finding, Findings
+from zmoe_lab.checks.requirements import NotCheckedError, need
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.schema import MEMORY_KINDS
 
-_WARM_UP, _FEWEST = 2, 4  # steps: the first ones allocate the optimizer's state
+_WARM_UP, _FEWEST = 2, 4  # steps to ignore, as they allocate the optimizer's state, and steps needed after
 _LEAST_PER_STEP = 4096  # bytes; a list of losses grows too, harmlessly
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def check(evidence: Evidence) -> Findings:
     need(evidence.trace, "memory", otherwise="No memory was recorded.")
     rows = evidence.trace.memory
     rows = rows[rows["moment"] == "after step"]

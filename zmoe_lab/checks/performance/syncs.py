@@ -1,10 +1,9 @@
 """The host does not wait for the device in the middle of a pass."""
 
-from collections.abc import Iterator
-
 import pandas as pd
 
-from zmoe_lab.checks.finding import Finding, NotCheckedError, Severity, need, ranks_of
+from zmoe_lab.checks.finding import Finding, Findings, Severity, finding_at
+from zmoe_lab.checks.requirements import NotCheckedError, need
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.words import count
@@ -12,7 +11,7 @@ from zmoe_lab.tables.words import count
 _MOST_SITES = 5
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def check(evidence: Evidence) -> Findings:
     trace = evidence.trace
     if "syncs" in trace.info.lacks and trace.syncs.empty:
         raise NotCheckedError(trace.info.lacks["syncs"])
@@ -21,13 +20,12 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         return
     rows = trace.syncs
     in_pass = rows["phase"].isin(["forward", "backward"])
-    # Elsewhere a wait per micro-batch is usual, as for `loss.item()`, and the step waits once for its norm.
-    passes = max(
-        trace.info.accumulation_steps or 1, int(trace.phases["micro"].max()) + 1 if len(trace.phases) else 1
-    )
-    repeated = (rows.groupby(["rank", "step", "site"])["site"].transform("size") > 4 * passes) & ~rows[
-        "by_engine"
-    ]
+    # Outside forward and backward a few waits are normal, as for `loss.item()` or the gradient norm. There a
+    # line is reported only if it waits many times per micro-batch.
+    recorded = int(trace.phases["micro"].max()) + 1 if len(trace.phases) else 1
+    micro_batches = max(trace.info.accumulation_steps or 1, recorded)
+    waits = rows.groupby(["rank", "step", "site"])["site"].transform("size")
+    repeated = (waits > 4 * micro_batches) & ~rows["by_engine"]
     suspects = rows[(in_pass | repeated) & ~(in_pass & rows["by_engine"] & (rows["stream"] == "copy"))]
     costs = suspects.groupby("site")["duration_us"].sum().sort_values(ascending=False)
     for site in costs.index[:_MOST_SITES]:
@@ -36,8 +34,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         yield from _longest_wait(trace)
 
 
-def _longest_wait(trace: TraceData) -> Iterator[Finding]:
-    """A profile may not show its phases. One long wait is then no fault, but a reader will ask."""
+def _longest_wait(trace: TraceData) -> Findings:
+    """A note on a wait that fills most of a step. A profile may lack the phases to tell if it is a fault."""
     row = trace.syncs.nlargest(1, "duration_us").iloc[0]
     share = row["duration_us"] / (trace.steps["end_us"] - trace.steps["start_us"]).max()
     if share > 0.5:
@@ -55,9 +53,8 @@ def _describe(trace: TraceData, rows: pd.DataFrame) -> Finding:
     length_us = (trace.steps["end_us"] - trace.steps["start_us"]).mean()
     share = cost_us / length_us if length_us > 0 else float("nan")
     code = f" (`{row['code']}`)" if row["code"] else ""
-    when = (
-        count(round(len(rows) / steps), "time") + " a step" + (f", in {row['phase']}" if row["phase"] else "")
-    )
+    phase = f", in {row['phase']}" if row["phase"] else ""
+    when = f"{count(round(len(rows) / steps), 'time')} a step{phase}"
     cost = f"{cost_us / 1000:.3g} ms" + (" of modelled time" if trace.info.clock == "modelled" else "")
     cost += f", {share:.0%} of the step" if 0.005 < share <= 1 else ""
     message = f"{row['site']}{code} makes the host wait for the device {when}: {cost}. "
@@ -70,4 +67,4 @@ def _describe(trace: TraceData, rows: pd.DataFrame) -> Finding:
     else:
         message += "Keep the value on the device, and read it after the step if you need it."
     severity: Severity = "note" if ours or (trace.info.source == "profiler" and share < 0.01) else "warning"
-    return Finding("syncs", severity, int(rows["step"].min()), ranks_of(rows), message, "sync_timeline")
+    return finding_at(rows, "syncs", severity, message, "sync_timeline")

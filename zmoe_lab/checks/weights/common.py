@@ -1,15 +1,16 @@
-"""Lay the working weights beside their masters, for the checks that compare the two."""
+"""Compare the working weights, which the forward pass uses, with the optimizer's master weights."""
 
+import numpy as np
 import pandas as pd
 
-from zmoe_lab.checks.finding import NotCheckedError, need
+from zmoe_lab.checks.requirements import NotCheckedError, need
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.rounding import rounding
 
 
-def beside_masters(evidence: Evidence) -> pd.DataFrame:
-    """A row per step, owner and element. `stale_before` and `stale_after` say where the two differ."""
-    need(evidence.trace, "weights", "updates", otherwise="No optimizer step was recorded.")
+def weights_and_masters(evidence: Evidence) -> pd.DataFrame:
+    """A row per step, rank and element. `stale_before` and `stale_after` mark where the two differ."""
+    need(evidence.trace, "weights", "updates")
     rows = evidence.updates.merge(evidence.trace.weights, on=["rank", "step", "sample"])
     rows = rows[rows["master_before"].notna()]
     if rows.empty:
@@ -20,8 +21,8 @@ def beside_masters(evidence: Evidence) -> pd.DataFrame:
 
 
 def differ(evidence: Evidence, tensors: pd.Series, first: pd.Series, second: pd.Series) -> pd.Series:
-    """Whether two weights are further apart than one step of their parameter's type."""
-    steps = [rounding(dtype) for dtype in evidence.parameters["dtype"]]
-    relative = pd.Series([2 * one.relative for one in steps]).to_numpy()[tensors]
-    absolute = pd.Series([one.absolute for one in steps]).to_numpy()[tensors]
+    """Whether two weights differ by more than rounding to their parameter's type can explain."""
+    errors = [rounding(dtype) for dtype in evidence.parameters["dtype"]]
+    relative = np.array([2 * one.relative for one in errors])[tensors]
+    absolute = np.array([one.absolute for one in errors])[tensors]
     return (first - second).abs() > relative * second.abs() + absolute

@@ -1,16 +1,14 @@
 """The working weights are the optimizer's masters, rounded."""
 
-from collections.abc import Iterator
-
 import pandas as pd
 
-from zmoe_lab.checks.finding import Finding, again, first_step, name_some, ranks_of
-from zmoe_lab.checks.weights.common import beside_masters
+from zmoe_lab.checks.finding import Findings, earliest, finding_at, name_some, recurrence
+from zmoe_lab.checks.weights.common import weights_and_masters
 from zmoe_lab.tables.evidence import Evidence
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    rows = beside_masters(evidence)
+def check(evidence: Evidence) -> Findings:
+    rows = weights_and_masters(evidence)
     # DeepSpeed lets a user set a master alone. The working copy then follows at the next step.
     last = rows[["rank", "step", "sample", "after", "master_after"]].assign(step=rows["step"] + 1)
     rows = rows.merge(last, on=["rank", "step", "sample"], how="left", suffixes=("", "_last"))
@@ -18,7 +16,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     early = rows["stale_before"] & ~pending
     late = rows["stale_after"] & ~evidence.edited(rows, "weights", "step")
     if (early | late).any():
-        step, bad = first_step(rows[early | late])
+        bad = earliest(rows[early | late])
         if early[bad.index].any():
             bad = bad[early[bad.index]]
             message = (
@@ -33,14 +31,14 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 f"{_gap(evidence, bad, 'after')} Copy every master back, and wait for that copy before the "
                 "next forward pass."
             )
-        yield Finding("master_weights", "error", step, ranks_of(bad), message + again(rows[early | late]))
+        yield finding_at(bad, "master_weights", "error", message + recurrence(rows[early | late]))
     elif rows["stale_before"].any():
-        step, bad = first_step(rows[rows["stale_before"]])
+        bad = earliest(rows[rows["stale_before"]])
         message = (
             f"The masters were changed but not the model's weights {_gap(evidence, bad, 'before')} "
             "This step's gradient was therefore computed with the old values. Set both."
         )
-        yield Finding("master_weights", "warning", step, ranks_of(bad), message)
+        yield finding_at(bad, "master_weights", "warning", message)
 
 
 def _gap(evidence: Evidence, bad: pd.DataFrame, when: str) -> str:

@@ -1,42 +1,31 @@
 """Ranks that hold the same parameter hold the same values."""
 
-from collections.abc import Iterator
-
-from zmoe_lab.checks.finding import (
-    Finding,
-    NotCheckedError,
-    again,
-    first_step,
-    name_some,
-    need,
-    need_peers,
-    ranks_of,
-)
+from zmoe_lab.checks.finding import Findings, earliest, finding_at, name_some, recurrence, step_of
+from zmoe_lab.checks.requirements import NotCheckedError, need, need_peers
 from zmoe_lab.checks.weights.common import differ
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.words import name_ranks
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    need(evidence.trace, "weights", otherwise="No optimizer step was recorded.")
+def check(evidence: Evidence) -> Findings:
+    need(evidence.trace, "weights")
     need_peers(evidence.trace)
     rows = evidence.weights
     copies = rows.groupby(["step", "element"])
     if (copies["rank"].transform("size") < 2).all():
         raise NotCheckedError("No weight is held by two ranks of this trace.")
     for when in ("before", "after"):
-        rows = rows.assign(**{f"gap_{when}": 0.0})
-        usual = copies[when].transform("median")
-        rows.loc[differ(evidence, rows["tensor"], rows[when], usual), f"gap_{when}"] = (
-            rows[when] - usual
-        ).abs()
+        median = copies[when].transform("median")
+        gap = (rows[when] - median).abs().where(differ(evidence, rows["tensor"], rows[when], median), 0.0)
+        rows = rows.assign(**{f"gap_{when}": gap})
     wrong = rows[(rows["gap_before"] > 0) | (rows["gap_after"] > 0)]
     if wrong.empty:
         return
-    step, bad = first_step(wrong)
+    bad = earliest(wrong)
     when = "before" if bad["gap_before"].any() else "after"
     bad = bad[bad[f"gap_{when}"] > 0]
-    same = rows[(rows["step"] == step) & rows["element"].isin(bad["element"])].groupby("element")[when]
+    now = rows[rows["step"] == step_of(bad)]
+    same = now[now["element"].isin(bad["element"])].groupby("element")[when]
     advice = {
         "before": "Start all ranks from the same weights, and make any edit on all of them.",
         "after": (
@@ -49,4 +38,4 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         f"between ranks by up to {(same.max() - same.min()).max():.3g} (see {name_ranks(bad['rank'])}). "
         f"{advice[when]}"
     )
-    yield Finding("replicas", "error", step, ranks_of(bad), message + again(wrong))
+    yield finding_at(bad, "replicas", "error", message + recurrence(wrong))
