@@ -1,4 +1,7 @@
-"""The `zmoe-lab` command. Each subcommand imports what it needs when it runs, so `--help` is instant."""
+"""The `zmoe-lab` command. Each subcommand imports what it needs when it runs, so `--help` is instant.
+
+`COMMANDS` lists them. Each is a module with `add_arguments` and `run`, whose docstring is its help text.
+"""
 
 import argparse
 import sys

@@ -1,4 +1,8 @@
-"""`lab`, CUDA and the CPU behind one small interface."""
+"""`lab`, CUDA and the CPU behind one small interface.
+
+`base` is the interface and the CPU, `cuda` a GPU, and `lab/` the virtual accelerator, whose modelled time
+comes from `clock` and `profiles`. `collectives` and `observer` tell listeners what this process does.
+"""
 
 import os
 from typing import Any

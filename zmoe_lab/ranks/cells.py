@@ -20,6 +20,12 @@ def label(file: str) -> str:
     return str(named[1]) if named else file
 
 
+def label_site(site: str) -> str:
+    """The same for a "file:line"."""
+    file, colon, line = site.rpartition(":")
+    return label(file) + colon + line
+
+
 def remember(source: str) -> str:
     """Check the syntax, and give the source a file name under which tracebacks find its lines."""
     name = f"<ranks cell {next(_numbers)}>"

@@ -1,6 +1,5 @@
 """Say which rank began the trouble, and how."""
 
-import linecache
 import os
 import pickle
 import re
@@ -8,6 +7,7 @@ import signal
 from collections import Counter, defaultdict
 from contextlib import suppress
 
+from zmoe_lab.device.observer import code_at
 from zmoe_lab.ranks import cells
 from zmoe_lab.ranks.journal import Entry
 from zmoe_lab.ranks.messages import Frame, Raised
@@ -17,14 +17,14 @@ from zmoe_lab.tables.words import name_ranks
 
 SHOWN = 4  # collectives per rank
 # What gloo, NCCL and the store raise on a rank whose only fault is that a peer died or never came.
-_ECHO = re.compile(
+_PEER_LOST = re.compile(
     r"Connection (closed by peer|reset by peer|was likely closed)|Broken pipe.*gloo|gloo.*Broken pipe|"
     r"Timed out waiting \d+ms|pair closure|wait timeout after|remote process exited",
     re.DOTALL,
 )
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
-Turn = dict[int, Entry | None]  # what each member did at one turn of a group; None if it has not come
+Turn = dict[int, Entry | None]  # each member's call in a group's n-th collective; None if it never made it
 
 
 def explain(states: list[RankState]) -> RankError:
@@ -42,8 +42,8 @@ def explain(states: list[RankState]) -> RankError:
         return _disagreement(headline, aborted[0].rank, states)
     if stopped := [state for state in states if state.stopped_for]:
         return _stop(stopped[0])
-    if echoes := [(s.outcome, s) for s in states if isinstance(s.outcome, Raised)]:
-        outcome, state = min(echoes, key=lambda pair: pair[0].time)
+    if victims := [(s.outcome, s) for s in states if isinstance(s.outcome, Raised)]:
+        outcome, state = min(victims, key=lambda pair: pair[0].time)
         remote = _with_cell_names(outcome.traceback)
         return _disagreement(f"Rank {state.rank} gave up waiting for the others.", state.rank, states, remote)
     longest = max(states, key=lambda state: state.waited)
@@ -52,12 +52,14 @@ def explain(states: list[RankState]) -> RankError:
 
 
 def lost_its_peers(state: RankState) -> bool:
+    """Whether the rank raised only because another one died or never came."""
     outcome = state.outcome
-    from_torch = isinstance(outcome, Raised) and outcome.kind.startswith(("RuntimeError", "Dist"))
-    return from_torch and isinstance(outcome, Raised) and bool(_ECHO.search(outcome.text))
+    if not isinstance(outcome, Raised):
+        return False
+    return outcome.kind.startswith(("RuntimeError", "Dist")) and bool(_PEER_LOST.search(outcome.text))
 
 
-def in_step(states: list[RankState]) -> bool:
+def in_sync(states: list[RankState]) -> bool:
     """Whether all members of each group have started the same number of its collectives."""
     return not any(None in turn.values() for turn in _turns(states))
 
@@ -87,8 +89,8 @@ def _death(state: RankState) -> RankError:
             "Unless someone killed it, the system ran out of memory. "
             "Use fewer ranks, a smaller model or batch, or a higher ZeRO stage."
         )
-    if state.latest and state.latest.stack:
-        lines.append(f"It was last seen at {_where(state.latest.stack)}")
+    if state.stack:
+        lines.append(f"It was last seen at {_where(state.stack)}")
     if state.last_words.strip():
         lines += ["Its last words:", *(f"    {line}" for line in state.last_words.strip().splitlines()[-8:])]
     return RankError("\n".join(lines), state.rank)
@@ -99,8 +101,8 @@ def _stop(state: RankState) -> RankError:
         f"rank {state.rank} has been stopped for {state.stopped_for:.0f} s, by a signal such as SIGSTOP or "
         "by a debugger. To pause a rank on purpose, pass a larger `timeout=`."
     ]
-    if state.latest and state.latest.stack:
-        lines.append(f"It was last seen at {_where(state.latest.stack)}")
+    if state.stack:
+        lines.append(f"It was last seen at {_where(state.stack)}")
     return RankError("\n".join(lines), state.rank)
 
 
@@ -117,7 +119,8 @@ def _how_it_ended(state: RankState) -> str:
 
 def _disagreement(headline: str, rank: int, states: list[RankState], remote: str = "") -> RankError:
     turns = _turns(states)
-    # A wrong call explains the absences that follow it, and a rank that waits elsewhere is only a victim.
+    # Blame a mismatched call first, since it makes ranks miss later ones. Of the ranks that missed a call,
+    # blame first those that are not themselves blocked in another.
     verdicts = [verdict for turn in turns if (verdict := _odd_call(turn))]
     absences = [verdict for turn in turns if (verdict := _absence(turn))]
     verdicts += sorted(absences, key=lambda verdict: states[verdict[0]].waited > 0)
@@ -126,7 +129,7 @@ def _disagreement(headline: str, rank: int, states: list[RankState], remote: str
         rank = verdicts[0][0]
         lines.append(verdicts[0][1])
     lines.append("All members of a group must call the same collectives, in the same order.")
-    if any(s.waited and s.latest and any(f[2] == "new_group" for f in s.latest.stack) for s in states):
+    if any(s.waited and any(f[2] == "new_group" for f in s.stack) for s in states):
         lines.append("Every rank must call `new_group`, even one that will not be a member.")
     if any(s.running and not s.waited for s in states) and any(s.waited for s in states):
         lines.append("If a rank is only slow, pass a larger `timeout=`.")
@@ -142,7 +145,7 @@ def _disagreement(headline: str, rank: int, states: list[RankState], remote: str
 
 
 def _turns(states: list[RankState]) -> list[Turn]:
-    """Line the ranks' journals up. A member is left out where its journal no longer reaches."""
+    """Line the ranks' journals up, collective by collective. A journal forgets its oldest entries."""
     journals = [state.process.journal for state in states]
     table: dict[tuple[str, tuple[int, ...], int], Turn] = defaultdict(dict)
     latest: dict[tuple[int, str, tuple[int, ...]], int] = {}
@@ -194,7 +197,7 @@ def _doing(state: RankState) -> str:
         return f"raised {state.outcome.kind}"
     if state.outcome is not None:
         return "has returned"
-    where = f" at {_where(state.latest.stack)}" if state.latest and state.latest.stack else ""
+    where = f" at {_where(state.stack)}" if state.stack else ""
     return f"is waiting{where}" if state.waited else f"is busy{where}"
 
 
@@ -207,9 +210,7 @@ def _where(stack: tuple[Frame, ...]) -> str:
 
 
 def _site(site: str) -> str:
-    file, _, line = site.rpartition(":")
-    code = linecache.getline(file, int(line)).strip() if line.isdigit() else ""
-    return f"{cells.label(file)}:{line}  {code}".rstrip()
+    return f"{cells.label_site(site)}  {code_at(site)}".rstrip()
 
 
 def _call(entry: Entry) -> str:

@@ -39,10 +39,10 @@ class Job:
         """Each rank's value. With `keep_ranks`, a failure or interrupt tries to leave the ranks usable."""
         with self._deferred_interrupt():
             try:
-                self._pump_until(lambda: self.interrupted or self._all_stopped() or self._in_trouble())
+                self._poll_until(lambda: self.interrupted or self._all_stopped() or self._in_trouble())
                 error = KeyboardInterrupt() if self.interrupted else self._find_error()
                 if error is not None and keep_ranks:
-                    self._call_back()
+                    self._interrupt_ranks()
                 if isinstance(error, RankError) and not (keep_ranks and self.ranks_are_usable):
                     self._collect_traces()
             finally:
@@ -58,7 +58,7 @@ class Job:
         """Every rank is idle, and none has left a collective half done."""
         if any(state.outcome is None or state.process.ended for state in self.states):
             return False
-        return not any(map(failures.lost_its_peers, self.states)) and failures.in_step(self.states)
+        return not any(map(failures.lost_its_peers, self.states)) and failures.in_sync(self.states)
 
     def _all_stopped(self) -> bool:
         return not any(state.running for state in self.states)
@@ -81,7 +81,7 @@ class Job:
 
     def _find_error(self) -> RankError | None:
         if self._failed():
-            self._pump_until(self._settled, SETTLE_SECONDS)
+            self._poll_until(self._settled, SETTLE_SECONDS)
         elif self._all_stopped():
             return None
         error = failures.explain(self.states)
@@ -89,31 +89,31 @@ class Job:
         self.traces.note_stopped([state.rank for state in self.states if state.stopped_for])
         return error
 
-    def _call_back(self) -> None:
+    def _interrupt_ranks(self) -> None:
         """Interrupt the ranks that still run, if possible all before the same collective."""
         if self._all_stopped() or any(state.died or state.stopped_for for state in self.states):
             return
         journals = [state.process.journal for state in self.states]
         if all(state.running for state in self.states) and any(journal.count for journal in journals):
-            meeting_point = max(journal.count for journal in journals) + 2
+            last_call = max(journal.count for journal in journals) + 2
             for journal in journals:
-                journal.stop_after(meeting_point)
-            self._pump_until(self._all_stopped, SETTLE_SECONDS)
+                journal.stop_after(last_call)
+            self._poll_until(self._all_stopped, SETTLE_SECONDS)
             for journal in journals:
                 journal.stop_after(0)
         for state in self.states:
             if state.running:
                 state.process.interrupt()
-        self._pump_until(lambda: all(s.waited > 0.5 for s in self.states if s.running), SETTLE_SECONDS)
+        self._poll_until(lambda: all(s.waited > 0.5 for s in self.states if s.running), SETTLE_SECONDS)
 
     def _collect_traces(self) -> None:
-        """The step in which the ranks are stuck is the one that the user will want to see."""
+        """Ask the ranks for their unfinished step. It is the one that the user will want to see."""
         for state in self.states:
             state.process.journal.request_trace()
         able = [state for state in self.states if not state.stopped_for]
-        self._pump_until(lambda: all(s.handed_over or s.process.ended for s in able), SETTLE_SECONDS)
+        self._poll_until(lambda: all(s.handed_over or s.process.ended for s in able), SETTLE_SECONDS)
 
-    def _pump_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
+    def _poll_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds
         while not done() and time.monotonic() < deadline:
             sources: dict[Any, RankState] = {}
@@ -163,7 +163,7 @@ class Job:
 
     @contextmanager
     def _deferred_interrupt(self) -> Iterator[None]:
-        """Take Ctrl-C between messages: in the middle of one, it would cost the ranks' variables."""
+        """Act on Ctrl-C only between messages. Half a message would force a restart of the ranks."""
         in_main = threading.current_thread() is threading.main_thread()
         previous = signal.getsignal(signal.SIGINT)
         if not in_main or not callable(previous):
@@ -171,7 +171,7 @@ class Job:
             return
 
         def note_interrupt(*_: object) -> None:
-            if self.interrupted:  # the user insists
+            if self.interrupted:  # a second Ctrl-C acts at once
                 raise KeyboardInterrupt
             self.interrupted = True
 

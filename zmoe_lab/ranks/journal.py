@@ -78,7 +78,7 @@ class Journal:
         count, entries = self.count, []
         for index in range(max(0, count - SLOTS + 1), count):
             start = _FIRST_SLOT + index % SLOTS * SLOT_BYTES
-            with suppress(EOFError, ValueError, TypeError):  # a running rank has overtaken us
+            with suppress(EOFError, ValueError, TypeError):  # the rank overwrote this slot while we read it
                 entries.append(Entry(*marshal.loads(self._memory[start : start + SLOT_BYTES])))
         return entries
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from zmoe_lab.tracing import Trace
 
 MIN_SECONDS = 1.0
-MAX_SHARE = 0.2  # of the time spent drawing: the ranks need the cores, and wait while we do not read
+MAX_SHARE = 0.2  # of the time that drawing may take: the ranks need the cores, and block until we read
 
 
 class LiveDashboard:
@@ -39,7 +39,7 @@ class LiveDashboard:
         try:
             if not self._broken and (trace := self._traces.so_far()) is not None:
                 show(trace)
-        except Exception as error:  # a picture is not worth the run
+        except Exception as error:  # a failure to draw must not end the training
             self._broken = True
             warnings.warn(f"The live dashboard failed, and the run goes on: {error!r}", stacklevel=2)
 
@@ -66,7 +66,7 @@ class LiveDashboard:
 
 
 def _finished_by_all(trace: "Trace") -> "Trace | None":
-    """Ranks hand a step over one by one, and half a step would make a wrong picture."""
+    """The steps that every rank has sent. A step that only some have sent would make a wrong picture."""
     reached = trace.steps.groupby("rank").step.max()
     if len(reached) < (trace.info.world_size or 1):
         return None

@@ -21,7 +21,7 @@ def _cell_sources() -> dict[str, list[str]]:
 
 @dataclass(frozen=True)
 class Surroundings:
-    """The parent's as they are now. The fork server's date from the first launch."""
+    """The parent's directory, path and so on, now. A fork inherits only those of the first launch."""
 
     cwd: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=import_path)

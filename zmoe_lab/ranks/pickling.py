@@ -53,7 +53,7 @@ def dump_call(function: Callable[..., object], args: tuple[object, ...]) -> byte
 def _culprit(function: object, args: tuple[object, ...], seen: set[int]) -> str | None:
     """Name the argument or outside variable that does not pickle."""
     seen.add(id(function))
-    for name, value in _luggage(function, args):
+    for name, value in _dependencies(function, args):
         if id(value) in seen:
             continue
         try:
@@ -63,7 +63,7 @@ def _culprit(function: object, args: tuple[object, ...], seen: set[int]) -> str 
     return None
 
 
-def _luggage(function: object, args: tuple[object, ...]) -> Iterator[tuple[str, object]]:
+def _dependencies(function: object, args: tuple[object, ...]) -> Iterator[tuple[str, object]]:
     for position, value in enumerate(args, start=1):
         yield f"argument {position}", value
     if inspect.isfunction(function):

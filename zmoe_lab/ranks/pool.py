@@ -43,7 +43,7 @@ class Ranks:
         self._traces = TraceCollector()
         self._world.start()
         if ipython := cells.shell():
-            # This lets go of the previous ranks, so running a set-up cell twice leaves no processes over.
+            # This drops the magic's hold on earlier ranks, so rerunning a set-up cell leaks no processes.
             ipython.register_magic_function(lambda line, cell: self._magic(line, cell), "cell", "ranks")
 
     def run(self, fn: Callable[..., object], *args: object, live: bool = False) -> Run:

@@ -14,7 +14,7 @@ from zmoe_lab.ranks import forkserver, journal
 
 
 class OutputPipe:
-    """A rank's stdout or stderr, read from outside so that C code's last words arrive too."""
+    """A rank's stdout or stderr. It is a real pipe, so what C code prints as it crashes arrives too."""
 
     def __init__(self, name: str, file: int) -> None:
         os.set_blocking(file, False)

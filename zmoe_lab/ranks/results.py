@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class TraceCollector:
-    """The pieces of trace that the ranks have handed over."""
+    """Collects the chunks of trace that the ranks send, and merges them into a `Trace` when asked."""
 
     def __init__(self) -> None:
         self._builder: TraceBuilder | None = None
@@ -54,10 +54,7 @@ def _label_cells(trace: "Trace") -> None:
     """Only the kernel knows which cell a rank's `file:line` stands for."""
     for name, table in trace.tables.items():
         if "site" in table:
-            labels = {}
-            for site in table["site"].unique():
-                file, colon, line = site.rpartition(":")
-                labels[site] = cells.label(file) + colon + line
+            labels = {site: cells.label_site(site) for site in table["site"].unique()}
             trace.tables[name] = table.assign(site=table["site"].replace(labels))
 
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from zmoe_lab.ranks.messages import PULSE_SECONDS, Pulse, Raised, Returned
+from zmoe_lab.ranks.messages import PULSE_SECONDS, Frame, Pulse, Raised, Returned
 from zmoe_lab.ranks.process import RankProcess
 
 
@@ -15,8 +15,8 @@ class RankState:
     first_here: Pulse | None = None  # the first pulse from the place where the rank still is
     pulses_here: int = 0
     last_words: str = ""  # the end of its stderr
-    hung_up: bool = False
-    handed_over: bool = False
+    hung_up: bool = False  # its pipe has closed
+    handed_over: bool = False  # it has sent the rest of its trace
     heard_at: float = field(default_factory=time.monotonic)  # when its last pulse arrived
     stopped_at: float | None = None
 
@@ -33,6 +33,11 @@ class RankState:
         return self.outcome is None and self.process.ended
 
     @property
+    def stack(self) -> tuple[Frame, ...]:
+        """Where the rank was last seen."""
+        return self.latest.stack if self.latest else ()
+
+    @property
     def stopped_for(self) -> float:
         """For how many seconds the process has been stopped, as by SIGSTOP."""
         return 0.0 if self.stopped_at is None else time.monotonic() - self.stopped_at
@@ -46,14 +51,14 @@ class RankState:
 
     @property
     def asleep(self) -> bool:
-        """Blocked and moving no data, unlike a rank in a collective that is merely large."""
+        """Blocked and using no CPU. A rank in a collective that is merely large is busy moving data."""
         if not (self.waited and self.latest and self.first_here):
             return False
         starved = self.pulses_here * PULSE_SECONDS < self.waited / 2  # as on a laptop that is swapping
         return not starved and self.latest.cpu_time - self.first_here.cpu_time < 0.1 * self.waited
 
     def look_for_stop(self) -> None:
-        """A stopped process sends no pulse, so only a silent one needs a look."""
+        """A stopped process sends no pulse, so only ask the system about one that has gone silent."""
         now = time.monotonic()
         stopped = self.running and now - self.heard_at > 2 * PULSE_SECONDS and self.process.is_stopped()
         self.stopped_at = (self.stopped_at or now) if stopped else None

@@ -113,19 +113,19 @@ class Worker:
         accelerator = device.select(pickle.loads(command.device))
         accelerator.collective_hooks.subscribe(self.on_event)
         # The parent sees a hang first. gloo's own limit is for waits inside C++, such as DDP's.
-        patience = FOR_EVER if command.timeout is None else timedelta(seconds=command.timeout + 10)
+        gloo_timeout = FOR_EVER if command.timeout is None else timedelta(seconds=command.timeout + 10)
         store = dist.TCPStore(
             os.environ["MASTER_ADDR"],
             int(os.environ["MASTER_PORT"]),
             size,
             is_master=rank == 0,
-            timeout=max(patience, timedelta(minutes=2)),  # starting is slow on a busy machine
+            timeout=max(gloo_timeout, timedelta(minutes=2)),  # starting is slow on a busy machine
             wait_for_workers=False,
             master_listen_fd=self.store_socket,
         )
         with patient_threads():
             dist.init_process_group(
-                accelerator.backend, store=store, rank=rank, world_size=size, timeout=patience
+                accelerator.backend, store=store, rank=rank, world_size=size, timeout=gloo_timeout
             )
         vars(sys.modules["__main__"]).update(rank=rank, world_size=size, device=accelerator.device)
         outbox.set_sink(lambda chunk: self.send_from_call(Traced(chunk)))

@@ -90,10 +90,10 @@ class ArchiveReader:
             if stored.field(column).type != _ARROW[kind]:
                 raise ValueError(f"column {column} of table {name} is not {kind}")
         texts = [column for column, kind in kinds.items() if kind == TEXT]
-        # On this thread: under a memory cap a worker may fail to start, and that would read as damage.
+        # Use no threads: under a memory cap one may fail to start, which would look like a damaged file.
         parquet = pq.ParquetFile(data, metadata=metadata, read_dictionary=texts, pre_buffer=False)
         table = parquet.read(list(kinds), use_threads=False)
-        # Likewise one long text can stand in every row: count that before spelling it out.
+        # Parquet also stores a repeated text once. Count its full size before expanding it.
         for column in texts:
             for chunk in table[column].chunks:
                 self._spend(pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0, file)

@@ -1,4 +1,4 @@
-"""Join the ranks' samples: what autograd produced on all of them, against what each optimizer got."""
+"""Match up the ranks' samples, to compare autograd's gradients on all ranks with those the optimizer got."""
 
 from functools import cached_property
 
@@ -58,7 +58,7 @@ class Evidence:
 
     @cached_property
     def windows(self) -> pd.DataFrame:
-        """A row per step and set of holders, where every one of them recorded the whole window."""
+        """A row per step and data-parallel group, if all its ranks recorded every micro-batch."""
         backwards = self.trace.backwards
         backwards = backwards.assign(sane=np.isfinite(backwards["seed"]) & (backwards["seed"] != 0))
         found = []
@@ -74,7 +74,7 @@ class Evidence:
 
     @cached_property
     def reductions(self) -> pd.DataFrame:
-        """A row per step, element and owner: `reduced`, the `wanted` value, and the `noise` allowed."""
+        """Per step, element and rank: the `reduced` gradient, the `wanted` one, and rounding `noise`."""
         columns = ["rank", "step", "tensor", "element", "index", "reduced"]
         if self.windows.empty:
             return self.updates[columns].iloc[:0].assign(wanted=0.0, noise=0.0)

@@ -1,4 +1,4 @@
-"""What a trace or a profile from someone else may ask of this machine."""
+"""Limits on the size and shape of a trace or a profile, which may come from anyone."""
 
 import re
 import stat

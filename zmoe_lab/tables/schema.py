@@ -16,13 +16,14 @@ _MICRO = {**_WHEN, "micro": INT}
 _SPAN = {"start_us": FLOAT, "end_us": FLOAT}
 
 SCHEMA: dict[str, dict[str, str]] = {
-    # A row per rank and parameter. The rank's optimizer owns flat elements [start, stop).
+    # A row per rank and parameter. `holders` is its data-parallel group, and the rank's optimizer owns
+    # the flat elements [start, stop).
     "parameters": {
         "rank": INT, "parameter": TEXT, "kind": TEXT, "shape": TEXT, "numel": INT, "dtype": TEXT,
         "trainable": BOOL, "holders": TEXT, "start": INT, "stop": INT,
     },
     # A row per rank and optimizer step. `loss` is the mean over the rank's micro-batches. A step is
-    # `unfinished` if the rank stopped inside it, and `thinned` if a long trace let its detail go.
+    # `unfinished` if the rank stopped inside it, and `thinned` if a long trace dropped its detail.
     "steps": {
         **_WHEN, **_SPAN, "loss": FLOAT, "lr": FLOAT, "loss_scale": FLOAT, "skipped": BOOL,
         "unfinished": BOOL, "thinned": BOOL,

@@ -2,8 +2,8 @@
 
 A merged trace is one file, `trace-<id>.zip`. Ranks that save for themselves write one part each,
 `trace-<id>-rank<r>-of-<w>.zip`, with the id of their run. A file appears by one rename, and an earlier
-save is removed only once the new one can stand in for it. So ranks need no collective, and a
-kill or a full disk at any moment leaves a whole trace.
+save is removed only once the new one is at least as complete. So ranks need no collective, and a
+kill or a full disk at any moment leaves a complete trace.
 """
 
 import hashlib

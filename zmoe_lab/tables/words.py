@@ -10,7 +10,7 @@ def count(number: int, noun: str, plural: str = "") -> str:
 
 
 def spell_ranks(ranks: Iterable[int]) -> str:
-    """For example "1, 2, 5-127", or "0, 8 … 120" for the holders of an expert."""
+    """For example "1, 2, 5-127", or "0, 8 … 120" for evenly spaced ranks."""
     ordered = sorted(set(map(int, ranks)))
     strides = {later - earlier for earlier, later in pairwise(ordered)}
     if len(ordered) > 4 and len(strides) == 1 and strides != {1}:

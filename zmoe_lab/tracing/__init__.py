@@ -1,8 +1,13 @@
 """Record a run, and open a saved one.
 
-An adapter (`native`, `deepspeed`) says where an engine keeps things and when it acts. `timeline` writes
-down its events, and the two probes measure gradients and updates at the elements that `sampling` picks.
-`recorder` packs each step into a chunk, and `builder` merges the ranks' chunks into a `Trace`.
+`recording` has `trace()`, and `data` has `Trace` and `load_trace`. On each rank, a recording works like this:
+
+1. A source from `sources/` hooks into the engine. It says where the engine keeps things, and when it acts.
+2. The `recorder` follows the steps, and runs the probes in `probes/`, which measure.
+3. `assembly/` packs each step's rows, and merges those of all ranks into the tables of a `Trace`.
+
+`profiler/` makes the same tables from the files of `torch.profiler`. On CUDA, `gpu_times` uses it to add the
+GPU's times to a recording.
 """
 
 from zmoe_lab.tracing.assembly.builder import TraceBuilder

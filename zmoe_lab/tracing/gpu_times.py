@@ -1,4 +1,4 @@
-"""On CUDA, only the profiler can see waits, copies and kernels. It is slow, so it gets the first steps."""
+"""On CUDA, only `torch.profiler` sees waits, copies and kernels. It is slow, so few steps are profiled."""
 
 import json
 import tempfile
@@ -35,6 +35,7 @@ class GpuTimes:
         self._start_us = clock()
 
     def own_reads(self) -> AbstractContextManager[Any]:
+        """Mark the probes' reads in the profile, so that they are not blamed on the user's program."""
         return record_function(_OWN_READS) if self._profile is not None else nullcontext()
 
     def stop(self, rows: StepRows) -> None:
@@ -67,6 +68,8 @@ def without_own_reads(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def add_profile(rows: StepRows, seen: TraceData, start_us: float) -> None:
+    """Add the profile's waits, copies and kernels to a step's rows. The profile began at `start_us`."""
+
     def shifted(table: str) -> list[Any]:
         frame = seen.tables[table]
         moments = {

@@ -23,7 +23,7 @@ from zmoe_lab.tracing.assembly.chunk import MAX_ROWS, Chunk, StepRows
 from zmoe_lab.tracing.gpu_times import PROFILED_STEPS, GpuTimes
 from zmoe_lab.tracing.probes.autograd import AutogradProbe
 from zmoe_lab.tracing.probes.optimizer import OptimizerProbe
-from zmoe_lab.tracing.probes.sampling import Piece, Watchlist
+from zmoe_lab.tracing.probes.sampling import TracedShard, Watchlist
 from zmoe_lab.tracing.probes.timeline import TimelineProbe
 
 
@@ -32,7 +32,7 @@ class Target(ABC):
 
     accelerator: Accelerator
     info: RunInfo
-    pieces: list[Piece]
+    shards: list[TracedShard]
     step: int  # optimizer steps, skipped ones included, that had ended when the recording began
     fresh: bool  # all of those were skipped, so the optimizer has made no update yet
     mid_window: bool  # the recording began in the middle of gradient accumulation
@@ -49,7 +49,7 @@ class Target(ABC):
 
 @dataclass
 class Claims:
-    """What the engine says about its step. The checks hold these against the measurements."""
+    """What the engine says about its step. The checks compare this with what the probes measured."""
 
     norm: float = np.nan
     limit: float = np.nan
@@ -80,20 +80,20 @@ class Recorder:
         self._thread = threading.current_thread()
         self._closing = threading.RLock()  # a watchdog may stop the recording from another thread
 
-        watchlist = Watchlist(target.pieces)
+        watchlist = Watchlist(target.shards)
         self.timeline = TimelineProbe(target.accelerator, target.memory, target.memory_is_cheap)
         self.autograd = AutogradProbe(watchlist)
         self.optimizer = OptimizerProbe(watchlist, target.fresh)
         self._gpu_times = GpuTimes(enabled=self.info.device == "cuda")
         self.step = target.step
-        self._whole_window = not target.mid_window
+        self._saw_all_passes = not target.mid_window  # if not, this step's gradients cannot be checked
         self._begin_step()
         try:
             attach(self)
         except BaseException:
             self._detach()
             raise
-        outbox.opened(self.stop)
+        outbox.stops.append(self.stop)
         self._send(self._describe(watchlist), detail=False)
 
     def _begin_step(self) -> None:
@@ -105,18 +105,18 @@ class Recorder:
 
     def _describe(self, watchlist: Watchlist) -> StepRows:
         rows = StepRows()
-        for piece in watchlist.pieces:
+        for shard in watchlist.shards:
             rows.add(
-                "parameters", parameter=piece.name, kind=piece.kind, shape="x".join(map(str, piece.shape)),
-                numel=piece.numel, dtype=dtype_name(piece.dtype), trainable=piece.param.requires_grad,
-                holders=rank_text(piece.holders), start=piece.start, stop=piece.stop,
+                "parameters", parameter=shard.name, kind=shard.kind, shape="x".join(map(str, shard.shape)),
+                numel=shard.numel, dtype=dtype_name(shard.dtype), trainable=shard.param.requires_grad,
+                holders=rank_text(shard.dp_ranks), start=shard.start, stop=shard.stop,
             )  # fmt: skip
         for sample, (name, index) in enumerate(watchlist.coordinates):
             rows.add("coordinates", sample=sample, parameter=name, index=index)
         return rows
 
     def on_event(self, event: Event) -> None:
-        """The engine's events. A source that has none of its own makes them up."""
+        """Record an event. If the engine sends none of its own, its source builds them."""
         if not self.running:
             return
         if isinstance(event, PhaseStarted):
@@ -129,8 +129,8 @@ class Recorder:
                 self._close_step(finished=True)
 
     def _phase_started(self, event: PhaseStarted) -> None:
-        if self.timeline.phase == "backward":  # it raised, and the program went on
-            self._whole_window = False
+        if self.timeline.phase == "backward":  # backward never ended: it raised, and the program went on
+            self._saw_all_passes = False
         elif self.timeline.phase == "step":
             self._close_step(finished=False)
         if np.isnan(self._start_us):
@@ -138,7 +138,8 @@ class Recorder:
             self._start_us = self.timeline.now()
         if event.phase == "backward":
             self.autograd.begin(event.micro, event.loss, self.weight(event.averaged))
-            # A 16-bit loss rounds the seed, and so every gradient.
+            # If the loss is 16-bit, the gradient that backward starts from is rounded, which widens every
+            # tolerance.
             known = self.info.gradient_dtypes.split(",")
             if event.loss is not None and dtype_name(event.loss.dtype) not in known:
                 self.info.gradient_dtypes += f",{dtype_name(event.loss.dtype)}"
@@ -155,12 +156,12 @@ class Recorder:
 
     @contextmanager
     def reading(self) -> Iterator[OptimizerProbe]:
-        """For the source to say when, and from where, the optimizer's side can be read."""
+        """The optimizer's probe, for a source to read through. These reads stay out of the timeline."""
         with self.target.accelerator.unobserved(), self._gpu_times.own_reads():
             yield self.optimizer
 
-    def reduced(self, gradients: Iterable[tuple[Piece, Tensor | None]], unscale: float) -> None:
-        """Some of the reduced gradient. Times `unscale`, it is the gradient of the objective, unclipped."""
+    def reduced(self, gradients: Iterable[tuple[TracedShard, Tensor | None]], unscale: float) -> None:
+        """Record reduced gradients, before clipping. Multiplying by `unscale` takes the loss scale out."""
         self._reduced, self._unscale = True, unscale
         with self.reading() as probe:
             probe.read_reduced(gradients)
@@ -169,18 +170,17 @@ class Recorder:
         if not self.running:
             return
         end_us = self.timeline.now()
-        # Stopping a profiler waits for the GPU, which may be stuck.
+        # Another thread gets here only if training hangs. Stopping a profiler would then wait for ever.
         if threading.current_thread() is self._thread:
             self._gpu_times.stop(self.timeline.rows)
         with self.reading(), np.errstate(all="ignore"):
             rows = self.timeline.take_rows()
-            loss = self.autograd.finish(rows if self._whole_window else None)
+            loss = self.autograd.finish(rows if self._saw_all_passes else None)
             if self._in_step:
                 claims, lr = self.claims, self.optimizer.lr
                 measured = self.optimizer.finish(rows, self._unscale, claims.skipped, finished)
-                measured |= (
-                    {} if self._reduced else dict.fromkeys(("dense_sq", "expert_sq", "share_sq"), np.nan)
-                )
+                if not self._reduced:
+                    measured |= dict.fromkeys(("dense_sq", "expert_sq", "share_sq"), np.nan)
                 rows.add("norms", reported=claims.norm, limit=claims.limit, **measured)
                 rows.add(
                     "steps", start_us=self._start_us, end_us=end_us, loss=loss, lr=lr,
@@ -190,7 +190,7 @@ class Recorder:
             rows.add("endings", **ending)
         self._send(rows)
         self.step += 1
-        self._whole_window = True
+        self._saw_all_passes = True
         self._begin_step()
 
     def _send(self, rows: StepRows, detail: bool = True) -> None:
@@ -214,14 +214,10 @@ class Recorder:
                 return
             stuck = threading.current_thread() is not self._thread or bool(self.timeline.phase)
             how = "raised" if isinstance(error, Exception) else "interrupted" if error or stuck else "stopped"
-            ending: dict[str, object] = {
-                "micro": self.timeline.micro,
-                "phase": self.timeline.phase,
-                "how": how,
-            }
-            ending["error"] = f"{type(error).__name__}: {error}"[:2000] if error else ""
+            text = f"{type(error).__name__}: {error}"[:2000] if error else ""
+            ending = {"micro": self.timeline.micro, "phase": self.timeline.phase, "how": how, "error": text}
             self._detach()
-            outbox.closed(self.stop)
+            outbox.stops.remove(self.stop)
             try:
                 self._close_step(finished=False, ending=ending)
             finally:
@@ -234,12 +230,12 @@ class Recorder:
 
 
 def _shared_id(target: Target) -> str:
-    """One random name on all ranks. The first to arrive leaves it in the job's store, and nobody waits."""
+    """A random id that all ranks share. The first rank puts it in the job's store, so none has to wait."""
     mine = secrets.token_hex(8)
-    if not dist.is_initialized() or dist.get_world_size() == 1:
+    if target.info.world_size == 1:
         return mine
     store = dist.distributed_c10d._get_default_store()
-    engine = repr((target.info.source, target.info.stage, target.step, [one.shape for one in target.pieces]))
+    engine = repr((target.info.source, target.info.stage, target.step, [one.shape for one in target.shards]))
     key = f"zmoe_lab/trace/{hashlib.sha256(engine.encode()).hexdigest()[:16]}"
     turn = store.add(f"{key}/rank/{dist.get_rank()}", 1)  # the same engine may be traced again
     return store.compare_set(f"{key}/{turn}", "", mine).decode()

@@ -1,4 +1,4 @@
-"""`trace(engine)`."""
+"""`trace(engine)`, which picks the source for an engine, and the `Recording` that it returns."""
 
 from types import TracebackType
 from typing import Any, Self

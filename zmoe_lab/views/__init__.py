@@ -1,4 +1,11 @@
-"""Pictures of a trace. Each view answers one question, and returns a matplotlib figure."""
+"""Pictures of a trace. Each view answers one question, and returns a matplotlib figure.
+
+- The views: `buckets`, `scaling`, `norms`, `timeline`, `footprint`, `tokens`, `sparsity` and `comparison`.
+  `catalog` lists those that the dashboard shows, and `selection` picks their step and rank.
+- Drawing: `sheet`, `plot`, `lettering`, `style` and `picture`.
+- Widgets and pages: `board`, `panels`, `controls`, `still`, `findings` and `report`.
+- The rest serve one or two views: `bucket_details`, `lanes`, `replay` and `intervals`.
+"""
 
 from zmoe_lab.views.board import dashboard
 from zmoe_lab.views.buckets import bucket_flushes

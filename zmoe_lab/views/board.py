@@ -55,7 +55,7 @@ class Dashboard(Shell):
         self._renew(trace, running=False)
 
     def follow(self, trace: TraceData) -> None:
-        """Update from a cell that goes on running. Its kernel hears no click, so every tab is drawn now."""
+        """Update from a running cell. A busy kernel cannot answer clicks, so every tab is drawn now."""
         self._renew(trace, running=True)
         for panel in self._tabs.children:
             if panel is not self._panel():

@@ -28,7 +28,7 @@ class Backward:
     micro: int
     flushes: pd.DataFrame
     fills: pd.DataFrame
-    busy: tuple[np.ndarray, np.ndarray]  # when backward was getting on
+    busy: tuple[np.ndarray, np.ndarray]  # the intervals in which backward was computing
     exact: bool  # if not, `busy` is all the time up to the last gradient
 
 
@@ -124,7 +124,8 @@ def _progress(run: Backward, arrived: pd.DataFrame, gone: int) -> str:
 
 def _draw_timeline(sheet: Sheet, at: Selection, run: Backward, upto: int, gone: np.ndarray) -> None:
     flushes = run.flushes
-    # `flush_us` is on the host, which can be far ahead, so only a late one widens the axis.
+    # `flush_us` is the host's time, and the host can run far ahead of the device. So a flush may extend the
+    # axis to the right, but not to the left.
     times = np.r_[run.fills.time_us, flushes.start_us, flushes.end_us, *run.busy]
     times = np.r_[times, np.maximum(flushes.flush_us.max(), np.nanmin(times, initial=np.inf))]
     sheet.title(LEFT, TOP + 2, "Backward, gradient by gradient", "a stripe is one parameter; ▼ is a flush")

@@ -25,7 +25,7 @@ class Control:
     argument: str
     label: str
     kind: Literal["menu", "player", "range"]
-    # From the selection and the controls before this one: a menu's options, or the others' highest value.
+    # Given the selection and the earlier controls' values, returns a menu's options or a slider's maximum.
     extent: Callable[[Selection, Chosen], Any]
 
 
@@ -33,7 +33,7 @@ class Control:
 class View:
     title: str
     draw: Callable[..., Picture]
-    table: str  # what it cannot do without
+    table: str  # the table that it needs rows in
     controls: tuple[Control, ...] = ()
 
 

@@ -120,7 +120,7 @@ def _answer(
     costs: list[Figures],
     traffic: list[Figures],
 ) -> str:
-    """The first run against the last: what is wrong comes before what is costly."""
+    """The headline, which compares the first run with the last. A fault comes before a cost."""
 
     def pair(values: Sequence[float]) -> tuple[float, float]:
         return values[0], values[-1]

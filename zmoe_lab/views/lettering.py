@@ -54,7 +54,7 @@ def measure(text: str, size: float, bold: bool = False) -> float:
 
 
 def shorten(text: str, room: float, size: float, bold: bool = False, keep_end: bool = False) -> str:
-    """`text`, cut with an ellipsis to fit `room`. A parameter's name is told by its end."""
+    """`text`, cut with an ellipsis to fit `room`. A parameter's name keeps its end."""
     if measure(text[:_LONGEST], size, bold) <= room:
         return text
     characters = (text[::-1] if keep_end else text)[:_LONGEST]

@@ -1,7 +1,7 @@
 """What a step would take without one host wait: its recorded launches, run through the queue model again.
 
 A trace does not say what depends on what. The replay assumes that work needed everything that was
-launched before it and had ended when it began, so it understates a saving sooner than invent one.
+launched before it and had ended when it began, so it may understate a saving but never invents one.
 With nothing removed it gives back the recorded times.
 """
 
@@ -36,7 +36,7 @@ class Replay:
         began = np.r_[recorded.start, recorded.wait_end]
         self._needs = self._find_needs(began)
         ready = np.r_[recorded.end, -np.inf][self._needs].max(axis=1)
-        # What the record leaves unexplained (a slow driver, a peer) stays with whatever held the event up.
+        # A delay that nothing explains (a slow driver, a peer) is added to what the event last waited for.
         latency = np.r_[np.full(self.launches, launch_latency(issue, recorded.start)), np.zeros(len(lasted))]
         earliest = np.minimum(reached + latency, began)
         held = ready > earliest

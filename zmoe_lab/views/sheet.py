@@ -118,7 +118,7 @@ class Sheet:
         self.axes.add_artist(Polygon(np.column_stack([xs, ys]), fc=color, lw=0, zorder=1))
 
     def line(self, xs: ArrayLike, ys: ArrayLike, color: str, width: float = 1, dashed: bool = False) -> None:
-        """A line through the points. NaN lifts the pen."""
+        """A line through the points. A NaN leaves a gap."""
         style: Any = (0, (4, 3)) if dashed else "-"
         line = Line2D(xs, ys, color=color, linewidth=width * 0.72, linestyle=style, marker="none", zorder=1)
         self.axes.add_artist(line)

@@ -1,4 +1,4 @@
-"""A widget that leaves a picture behind, for a notebook that is read with no kernel."""
+"""A widget that also stores a picture of itself, for a notebook that is read with no kernel."""
 
 from typing import Any
 

@@ -14,7 +14,7 @@ from zmoe_lab.views.style import BLUE, GREY, INK, MUTED, ORANGE, PAPER, PINK, RE
 
 QUESTION = "Routing: where do tokens go?"
 _MOST_BARS = 256
-_LOAD_EDGES = [0.25, 0.5, 0.8, 1.25, 1.75, 2.5]  # in even shares
+_LOAD_EDGES = [0.25, 0.5, 0.8, 1.25, 1.75, 2.5]  # an expert's load, where 1 is an even share of the tokens
 _LOAD_COLORS = np.array(
     [BLUE, tint(BLUE, 0.6), tint(BLUE, 0.3), style.RULE, tint(ORANGE, 0.4), ORANGE, "#8a4b00"]
 )

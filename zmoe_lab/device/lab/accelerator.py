@@ -34,7 +34,7 @@ class LabAccelerator(Accelerator):
         account.capacity = options.capacity
         if not options.strict:
             flights.forget_copies()
-            watched.release_landed()
+            watched.release_finished()
 
     @property
     def profile(self) -> Profile:

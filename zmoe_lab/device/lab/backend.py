@@ -111,7 +111,7 @@ def run_on_device(call: Collective) -> Any:
     reads, writes = call.operands()
     number = call.announce(machine.clock.now_us, "lab")
     _check_operands(call, reads + writes)
-    # Point-to-point calls overtake each other. A group's collectives run in order.
+    # A group's collectives run in order, so they share a lane. Each send or recv has its own.
     lane = object() if call.op in ("send", "recv") else id(call.group)
     flight = Flight(call.op, lane, _to_host(reads), _to_host(writes))
     if machine.checking:

@@ -98,7 +98,7 @@ def refuse_sparse(*args: Any, **kwargs: Any) -> None:
     )
 
 
-# These stand above autograd, which needs no formula for them.
+# These are made of differentiable operators and run before autograd, so they need no backward formula.
 DIFFERENTIABLE = {
     "scaled_dot_product_attention": attention,
     "_thnn_fused_lstm_cell": lstm_cell,
@@ -110,7 +110,7 @@ KERNELS = {
     "convolution_backward_overrideable": convolution_backward,
     "histc": histogram,
     "scalar_tensor": scalar_tensor,
-    # The host's has no memory behind it, only a mark that adopting would lose.
+    # The host's result has no memory, only a flag that says "all zeros", which relabelling would lose.
     "_efficientzerotensor": lambda *args, **kwargs: aten.zeros.default(*args, **kwargs),
     "set_": set_empty,
     # Saying no keeps TransformerEncoder off its shortcut through nested tensors.

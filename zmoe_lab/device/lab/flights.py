@@ -43,12 +43,14 @@ def overlap(a: Tensor, b: Tensor) -> bool:
 
 @dataclass(eq=False)
 class Flight:
+    """One asynchronous copy or collective that is in flight."""
+
     what: str  # "all_reduce", "copy to host", ...
     lane: object  # flights in one lane run in order
     reads: Sequence[Tensor]  # host aliases, like `writes`
     writes: Sequence[Tensor]
     site: str = ""
-    finish: Callable[[], object] | None = None  # really waits for it
+    finish: Callable[[], object] | None = None  # blocks until gloo has really moved the bytes
     issued: int = 0
     joined: float = field(default=float("inf"))  # when the compute stream began to wait for it
 

@@ -41,8 +41,8 @@ def _hold_back(number: int) -> None:
 
 
 @dataclass
-class _Patient:
-    """A signal handler that waits until torch has its answer."""
+class _DeferredHandler:
+    """Wraps a signal handler. A signal between `enter` and `leave` is sent again afterwards."""
 
     handler: Callable[[int, Any], Any]
 
@@ -53,12 +53,12 @@ class _Patient:
             self.handler(number, frame)
 
 
-def _make_handlers_patient() -> None:
-    if threading.current_thread() is threading.main_thread():  # no other runs them
+def _defer_handlers() -> None:
+    if threading.current_thread() is threading.main_thread():  # only it runs signal handlers
         for number in SIGNALS:
             handler = signal.getsignal(number)
-            if callable(handler) and not isinstance(handler, _Patient):
-                signal.signal(number, _Patient(handler))
+            if callable(handler) and not isinstance(handler, _DeferredHandler):
+                signal.signal(number, _DeferredHandler(handler))
     _state.handlers = [*map(_signal.getsignal, SIGNALS)]
 
 
@@ -81,7 +81,7 @@ def enter(guard: object) -> Callable[[], Any]:
     _state.inside = True
     try:
         if [*map(_signal.getsignal, SIGNALS)] != _state.handlers:  # `signal.getsignal` is far slower
-            _make_handlers_patient()
+            _defer_handlers()
     except BaseException:  # a new handler struck just before we could wrap it
         _hold_back(signal.SIGINT)
     return leave
@@ -103,7 +103,7 @@ def guarded_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             # autograd has a thread for the device only if it was registered before the first backward.
             with torch.autograd.set_multithreading_enabled(False):
                 return run_backward(*args, **kwargs)
-        except SystemError:  # what is left of it
+        except SystemError:  # Python raises this when a call fails and its exception has gone
             if _state.error is None:
                 raise
         raise vars(_state).pop("error")

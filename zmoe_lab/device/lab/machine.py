@@ -4,7 +4,7 @@ from typing import Literal
 
 from zmoe_lab.device.clock import Clock
 from zmoe_lab.device.lab.flights import flights
-from zmoe_lab.device.lab.watched import release_landed
+from zmoe_lab.device.lab.watched import release_finished
 from zmoe_lab.device.observer import call_site, code_at, observer
 from zmoe_lab.device.profiles import PROFILES
 from zmoe_lab.events import HostWaited, Transferred, Worked
@@ -52,9 +52,9 @@ class Machine:
             self.wait_until(op, stream, self.clock.end_us(None if stream == "all" else stream))
 
     def wait_until(self, op: str, stream: str, time_us: float) -> None:
-        release_landed()
+        release_finished()
         start_us = self.clock.now_us
-        # The news takes a moment to reach the host, so even a wait for an idle device is not free.
+        # The host learns with a delay that the work has ended, so even an idle device costs it time.
         duration_us = self.clock.wait_until(max(time_us, start_us) + self.profile.launch_us)
         if observer.hooks:
             site = call_site()

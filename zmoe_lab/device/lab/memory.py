@@ -1,7 +1,7 @@
-"""Device memory: host memory under another name, with an exact account.
+"""Device memory: host memory that is labelled as the device's, and counted to the byte.
 
 Every `lab` storage has a `HostBacking` that holds the host storage with the same bytes. Operators run on
-host aliases of their arguments, and the device adopts their results without a copy.
+host aliases of their arguments, and their results are relabelled as device tensors without a copy.
 """
 
 import ctypes
@@ -26,8 +26,8 @@ class Account:
 
     def __init__(self) -> None:
         self.capacity: float | None = None
-        self.peak = 0  # the user's to reset
-        self.recent_peak = 0  # a tracer's
+        self.peak = 0  # since the user last reset it
+        self.recent_peak = 0  # since the tracer last read it
         self._live = 0
         self._charges: dict[weakref.ref[UntypedStorage], int] = {}
         self._freed: list[weakref.ref[UntypedStorage]] = []
@@ -40,7 +40,7 @@ class Account:
 
     def charge(self, storage: UntypedStorage, nbytes: int) -> None:
         """Set what `storage` costs until it dies."""
-        # The callback is not Python code, which could swallow a KeyboardInterrupt.
+        # The callback is a C method: in a Python callback, a KeyboardInterrupt would be swallowed.
         key = weakref.ref(storage, self._freed.append)
         previous = self._charges.get(key, 0)
         if observer.hidden and not previous:

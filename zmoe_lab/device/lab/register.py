@@ -37,7 +37,7 @@ SHARED_WITH_ACCELERATOR = (
     *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
 )
 
-_alive: list[object] = []  # torch does not own what it is given, and would undo a dropped registration
+_alive: list[object] = []  # torch undoes a registration when its object is freed, so keep them all
 
 
 @cache

@@ -89,7 +89,7 @@ def _attention(query: int, products: int) -> Callable[[Sequence[Any], Any], int]
     return lambda args, result: 2 * products * args[query].numel() * args[query + 1].shape[-2]
 
 
-# Floating-point operations, for the operators that arithmetic can bound.
+# Floating-point operations, for the operators that may be limited by arithmetic instead of memory.
 FLOPS: dict[str, Callable[[Sequence[Any], Any], int]] = {
     "mm": _product(0),
     "bmm": _product(0),

@@ -72,7 +72,7 @@ def watch(tensor: Tensor) -> None:
             _watched.append(weakref.ref(candidate))
 
 
-def release_landed() -> None:
+def release_finished() -> None:
     """Give the tensors that are no longer in flight their own class back."""
     if not _watched:
         return

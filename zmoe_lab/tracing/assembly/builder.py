@@ -8,13 +8,13 @@ from zmoe_lab.tables.joining import join
 from zmoe_lab.tracing.assembly.chunk import Chunk, StepRows, unpack
 from zmoe_lab.tracing.data import Trace
 
-KEPT_AT_EACH_END = 4  # steps whose detail goes last: faults show at the start, and crashes at the end
+KEPT_AT_EACH_END = 4  # steps that keep their detail longest: faults show at the start, crashes at the end
 
 
 class RankLog:
     """One rank's chunks. Past the budget, only every 2nd, 4th, 8th... step keeps its detail.
 
-    Which steps go depends on their numbers alone, so the ranks keep the same ones without agreeing on it.
+    Which steps lose it depends on their numbers alone, so all ranks keep the same ones with no communication.
     """
 
     def __init__(self) -> None:
@@ -34,6 +34,7 @@ class RankLog:
             return
         self._details[chunk.step] = chunk
         self._bytes += len(chunk.detail)
+        # `aged` is the step that has just stopped being one of the latest few.
         first, aged = self._summaries[0][1], chunk.step - KEPT_AT_EACH_END - 1
         if aged >= first + KEPT_AT_EACH_END and aged % self._stride:
             self._drop(aged)
@@ -41,13 +42,13 @@ class RankLog:
             middle = [step for step in self._details if first + KEPT_AT_EACH_END <= step <= aged]
             if middle:
                 self._stride *= 2
-            # With no middle left, even the ends are too much: keep the very first and last the longest.
+            # If only the first and the latest steps are left and still too large, drop from the inside out.
             ends = list(self._details)
             for step in [s for s in middle if s % self._stride] if middle else [ends[len(ends) // 2]]:
                 self._drop(step)
 
     def suspend(self) -> None:
-        """End the recording of a rank whose process was stopped, unless the rank had ended it."""
+        """End the recording of a rank whose process is paused, as by SIGSTOP, unless it has ended."""
         rank, step, _ = self._summaries[-1]
         if "endings" not in unpack(self._summaries[-1:]):
             rows = StepRows()
@@ -100,15 +101,7 @@ class TraceBuilder:
             for rank in logs.keys() & ranks:
                 logs[rank].suspend()
 
-    def _ranks_in_order(self) -> Iterator[list[RankLog]]:
-        for logs in self._recordings.values():
-            yield [logs[rank] for rank in sorted(logs)]
-
-    def traces(self) -> list[Trace]:
-        """Every recording so far, in the order in which they began."""
-        return [merge(logs) for logs in self._ranks_in_order()]
-
     def trace(self) -> Trace | None:
         """The recording that began last, as far as it has come."""
-        recordings = list(self._ranks_in_order())
-        return merge(recordings[-1]) if recordings else None
+        logs = next(reversed(self._recordings.values()), None)
+        return merge([logs[rank] for rank in sorted(logs)]) if logs else None

@@ -16,6 +16,7 @@ from zmoe_lab.tables.schema import SCHEMA, TEXT
 MAX_ROWS = 100_000  # per table and step, or a long evaluation loop could use any amount of memory
 
 # A few rows per step or per run. They are kept for every step, however long the trace.
+# All other tables are a step's "detail", which a long trace may drop.
 SUMMARY_TABLES = ("parameters", "coordinates", "steps", "norms", "endings")
 _TEXT_COLUMNS = {
     name: [column for column in table if table[column] == TEXT] for name, table in SCHEMA.items()
@@ -26,6 +27,8 @@ Row = dict[str, Any]
 
 @dataclass
 class Chunk:
+    """One step of one rank, packed. `summary` and `detail` are from `StepRows.pack`."""
+
     rank: int
     step: int
     info: RunInfo | None  # sent when it has changed
@@ -36,7 +39,7 @@ class Chunk:
 
 
 class StepRows:
-    """Plain Python and NumPy, because a DataFrame per step would cost more than all the rest."""
+    """The rows of one step, by table. A DataFrame per step would cost more than all the rest of tracing."""
 
     def __init__(self) -> None:
         self.single: dict[str, list[Row]] = defaultdict(list)
@@ -56,7 +59,7 @@ class StepRows:
         self.blocks[table].append(columns)
 
     def pack(self, summary: bool) -> bytes:
-        """As bytes, whose size is known exactly. They never reach a file: that is `tables.storage`'s job."""
+        """The summary tables or the others, as bytes whose size can be budgeted. No pickle is ever saved."""
         chosen = [
             {name: rows for name, rows in tables.items() if rows and (name in SUMMARY_TABLES) == summary}
             for tables in (self.single, self.blocks)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from zmoe_lab.tracing.assembly.chunk import Chunk
 
 _sink: Callable[[Chunk], object] | None = None
-_stops: list[Callable[[BaseException | None], None]] = []  # one for each open recording
+stops: list[Callable[[BaseException | None], None]] = []  # each running recorder keeps its `stop` here
 
 
 def set_sink(sink: Callable[[Chunk], object] | None) -> None:
@@ -15,22 +15,14 @@ def set_sink(sink: Callable[[Chunk], object] | None) -> None:
 
 
 def flush(error: BaseException | None = None) -> None:
-    """Stop the open recordings and hand over the rest. `error` is what ended the rank's work, if any.
+    """Stop the open recordings and send their last chunks. `error` is what ended the work, if any.
 
     Another thread may call this while the training thread is stuck in a collective.
     """
-    for stop in list(_stops):
+    for stop in list(stops):
         stop(error)
 
 
 def send(chunk: Chunk) -> None:
     if _sink is not None:
         _sink(chunk)
-
-
-def opened(stop: Callable[[BaseException | None], None]) -> None:
-    _stops.append(stop)
-
-
-def closed(stop: Callable[[BaseException | None], None]) -> None:
-    _stops.remove(stop)

@@ -1,4 +1,7 @@
-"""The optimizer's side of the evidence: the gradient that it was given, and what the weights then did."""
+"""Measure the optimizer's step: the gradient that it gets, and what its state and the weights then do.
+
+"Working" weights are those that the forward pass uses, and "master" weights those that the optimizer updates.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable
@@ -11,7 +14,7 @@ from torch import Tensor
 from zmoe_lab.optim import CPUAdam, squared_norm
 from zmoe_lab.tables.rounding import FLOAT32
 from zmoe_lab.tracing.assembly.chunk import StepRows
-from zmoe_lab.tracing.probes.sampling import Piece, Reading, Spots, Watchlist, readable
+from zmoe_lab.tracing.probes.sampling import Positions, SampledValues, TracedShard, Watchlist, readable
 
 # Other packages' Adams, by package and class name, so that DeepSpeed need not be imported.
 _OTHER_ADAMS = {("torch", "Adam"), ("deepspeed", "DeepSpeedCPUAdam"), ("deepspeed", "FusedAdam")}
@@ -42,13 +45,9 @@ def describe_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> d
 
 def _squared(tensors: list[Tensor]) -> float | Tensor:
     dense = [one.coalesce().values() if one.is_sparse else one for one in tensors]
-    if dense[0].is_cuda:  # stays there, so that the host does not wait in the middle of the step
-        return (
-            torch.stack([torch.linalg.vector_norm(one, dtype=torch.float32) for one in dense])
-            .double()
-            .square()
-            .sum()
-        )
+    if dense[0].is_cuda:  # the sum stays on the GPU, so that the host does not wait in mid-step
+        norms = [torch.linalg.vector_norm(one, dtype=torch.float32) for one in dense]
+        return torch.stack(norms).double().square().sum()
     return squared_norm([one.cpu().contiguous() for one in dense])
 
 
@@ -58,70 +57,72 @@ class OptimizerProbe:
     def __init__(self, watchlist: Watchlist, fresh: bool) -> None:
         self._watchlist = watchlist
         self._fresh = fresh  # the engine has made no update yet, whatever its optimizer's counter says
-        self._counts = np.zeros(len(watchlist), dtype=np.int64)
-        self._last_v = np.zeros(len(watchlist))
+        self._counts = np.zeros(len(watchlist), dtype=np.int64)  # updates so far, for each element
+        self._last_v = np.zeros(len(watchlist))  # Adam's second moment after the last of them
         self._begin()
 
     def _begin(self) -> None:
-        self._readings: dict[str, Reading] = defaultdict(Reading)
+        self._readings: dict[str, SampledValues] = defaultdict(SampledValues)
         self._squares: list[tuple[str, int, float | Tensor]] = []  # kind, copies, sum of squares
         self._groups: list[dict[str, Any]] = []
-        self._group_of = np.full(len(self._watchlist), -1)
-        self._claimed = np.zeros(len(self._watchlist), dtype=np.int64)
-        self._stepping: list[tuple[torch.optim.Optimizer, Tensor, Spots]] = []
+        self._group_of = np.full(len(self._watchlist), -1)  # each element's place in `_groups`, or -1
+        self._claimed = np.zeros(len(self._watchlist), dtype=np.int64)  # the optimizer's own step count
+        self._stepping: list[tuple[torch.optim.Optimizer, Tensor, Positions]] = []
         self._device = ""
 
     def read_working(self, when: str) -> None:
         self._readings[when] = self._watchlist.read_working()
 
-    def read_reduced(self, gradients: Iterable[tuple[Piece, Tensor | None]]) -> None:
-        """Each piece's reduced gradient before clipping. The tensor begins with the piece's elements."""
+    def read_reduced(self, gradients: Iterable[tuple[TracedShard, Tensor | None]]) -> None:
+        """Each shard's reduced gradient before clipping. A tensor may go on past the shard's end."""
         alike = defaultdict(list)
-        for piece, gradient in gradients:
-            if gradient is None or piece.stop == piece.start:
+        for shard, gradient in gradients:
+            if gradient is None or shard.stop == shard.start:
                 continue
             self._device = gradient.device.type
             gradient = readable(gradient)
-            if gradient.numel() > piece.stop - piece.start:
-                gradient = gradient.reshape(-1)[: piece.stop - piece.start]
-            self._readings["reduced"].add(self._watchlist.owned[piece.name], gradient)
-            alike[piece.kind, piece.copies, gradient.device].append(gradient)
+            if gradient.numel() > shard.stop - shard.start:
+                gradient = gradient.reshape(-1)[: shard.stop - shard.start]
+            self._readings["reduced"].add(self._watchlist.owned[shard.name], gradient)
+            alike[shard.kind, shard.copies, gradient.device].append(gradient)
         self._squares += [(kind, copies, _squared(some)) for (kind, copies, _), some in alike.items()]
 
     def read_before(self, optimizer: torch.optim.Optimizer, skipped: Container[int] = ()) -> None:
-        """The settings and state of the tensors in the optimizer's groups, but for the ids in `skipped`."""
+        """The optimizer's settings and state before the update. `skipped` has ids of masters to ignore."""
         for group in optimizer.param_groups:
             described = describe_group(optimizer, group)
             for master in group["params"]:
-                if (spots := self._watchlist.in_master.get(id(master))) is None or id(master) in skipped:
+                if (positions := self._watchlist.in_master.get(id(master))) is None or id(master) in skipped:
                     continue
                 state = optimizer.state.get(master, {})
-                self._group_of[spots.samples] = len(self._groups)
-                self._claimed[spots.samples] = int(state.get("step", group.get("step", 0)))
-                self._stepping.append((optimizer, master, spots))
-                if not self._read_state(optimizer, master, spots, "before"):
+                self._group_of[positions.samples] = len(self._groups)
+                self._claimed[positions.samples] = int(state.get("step", group.get("step", 0)))
+                self._stepping.append((optimizer, master, positions))
+                if not self._read_state(optimizer, master, positions, "before"):
                     described["rule"] = "other"
             self._groups.append(described)
 
     def read_handed(self) -> None:
-        """`.grad` as the optimizer begins: the only sign of clipping where there is no first moment."""
-        for _, master, spots in self._stepping:
-            if self._groups[self._group_of[spots.samples[0]]]["rule"] == "other":
-                self._readings["handed"].add(spots, master.grad)
+        """The `.grad` that is handed to the optimizer. For any but Adam, nothing else shows clipping."""
+        for _, master, positions in self._stepping:
+            if self._groups[self._group_of[positions.samples[0]]]["rule"] == "other":
+                self._readings["handed"].add(positions, master.grad)
 
     def read_after(self) -> None:
-        for optimizer, master, spots in self._stepping:
-            if not self._read_state(optimizer, master, spots, "after"):
-                self._groups[self._group_of[spots.samples[0]]]["rule"] = "other"
+        for optimizer, master, positions in self._stepping:
+            if not self._read_state(optimizer, master, positions, "after"):
+                self._groups[self._group_of[positions.samples[0]]]["rule"] = "other"
         self._stepping = []
 
-    def _read_state(self, optimizer: torch.optim.Optimizer, master: Tensor, spots: Spots, when: str) -> bool:
-        """Returns whether all of it is precise enough to be held to Adam's rule."""
+    def _read_state(
+        self, optimizer: torch.optim.Optimizer, master: Tensor, positions: Positions, when: str
+    ) -> bool:
+        """Read a master and its moments. Returns whether they are precise enough to check Adam's rule."""
         state = optimizer.state.get(master, {})
         tensors = {"master": master, "m": state.get("exp_avg"), "v": state.get("exp_avg_sq")}
         present = {name: x for name, x in tensors.items() if x is not None and x.numel() == master.numel()}
         for name, tensor in present.items():
-            self._readings[f"{name}_{when}"].add(spots, tensor)
+            self._readings[f"{name}_{when}"].add(positions, tensor)
         return all(tensor.element_size() >= 4 for tensor in present.values())
 
     @property
@@ -156,11 +157,14 @@ class OptimizerProbe:
         return norms
 
     def _count(self, columns: dict[str, np.ndarray]) -> None:
-        """Count updates. The optimizer's own counter is used only where its state came from elsewhere."""
+        """Count each element's updates, so that a wrong bias correction shows.
+
+        The optimizer's own counter is trusted only if its state changed between steps, as when it is loaded.
+        """
         stepped = self._group_of >= 0
         undisturbed = np.array_equal(columns["v_before"], self._last_v) and self._last_v.any()
-        for spots in () if undisturbed else self._watchlist.in_master.values():
-            at = spots.samples
+        for positions in () if undisturbed else self._watchlist.in_master.values():
+            at = positions.samples
             v = columns["v_before"][at]
             if stepped[at[0]] and (not v.any() or not np.array_equal(v, self._last_v[at])):
                 if self._fresh and self._claimed[at[0]] <= 1:
@@ -183,14 +187,13 @@ class OptimizerProbe:
         decay = np.where(rules == "adam", setting("weight_decay") * columns["master_before"], 0.0)
         taken = (m1 - beta1 * m0) / (1 - beta1)
         consumed = np.where(rules == "other", columns["handed"], taken - decay)
-        noise = np.where(
-            rules == "other", 0.0, 4 * FLOAT32 * ((abs(m0) + abs(m1)) / (1 - beta1) + abs(decay))
-        )
+        # The ratio is the clip factor. Take it only from elements whose gradient is well above the rounding.
+        noise = 4 * FLOAT32 * ((abs(m0) + abs(m1)) / (1 - beta1) + abs(decay))
+        noise[rules == "other"] = 0.0
         reduced = columns["reduced"]
-        clear = (noise <= 1e-4 * np.where(consumed == 0, abs(reduced), abs(consumed))) & (
-            abs(reduced) > 1e-30
-        )
-        # If the second moment tells another story, the optimizer is at fault, and says nothing of clipping.
+        clear = noise <= 1e-4 * abs(np.where(consumed == 0, reduced, consumed))
+        clear &= abs(reduced) > 1e-30
+        # If the second moment implies another gradient, the optimizer itself is wrong, so skip the element.
         clear &= ~(abs(v1 - beta2 * v0 - (1 - beta2) * taken**2) > 1e-2 * v1 + 1e-35)
         ratios = (consumed / reduced)[clear & np.isfinite(consumed) & np.isfinite(reduced)]
         return consumed, float(np.median(ratios)) if len(ratios) else np.nan
@@ -200,6 +203,6 @@ class OptimizerProbe:
         norms: dict[str, Any] = {"device": self._device, "share_sq": sum(x / n for _, n, x in squares)}
         for wanted in ("dense", "expert"):
             norms[f"{wanted}_sq"] = sum(x for kind, _, x in squares if kind == wanted)
-            copies = [piece.copies for piece in self._watchlist.pieces if piece.kind == wanted]
+            copies = [shard.copies for shard in self._watchlist.shards if shard.kind == wanted]
             norms[f"{wanted}_copies"] = min(copies, default=1)
         return norms

@@ -11,39 +11,39 @@ from torch import Tensor
 from zmoe_lab.device.lab.memory import host_alias, on_lab
 from zmoe_lab.markup import escape_undecodable
 
-SPREAD = 12  # elements per parameter, besides the ends of the tensor and of its shards
+SPREAD = 12  # watched elements per parameter, besides those at the ends of the tensor and of its shards
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A parameter, and the part of it that this rank's optimizer owns. An adapter's main answer."""
+class TracedShard:
+    """A parameter, and the shard of it that this rank's optimizer owns. A source makes one for each."""
 
     name: str
     param: Tensor
-    kind: str
-    shape: tuple[int, ...]
+    kind: str  # "dense" or "expert"
+    shape: tuple[int, ...]  # of the unsharded parameter, like `numel`
     numel: int
     dtype: torch.dtype
-    holders: tuple[int, ...]  # the ranks whose gradients are summed for it
+    dp_ranks: tuple[int, ...]  # its data-parallel group: the ranks whose gradients are summed for it
     working: Callable[[], Tensor | None]  # the weights that the forward pass uses, or this rank's shard
     working_is_shard: bool = False
-    cuts: tuple[int, ...] = ()  # where one holder's shard ends and the next begins
-    start: int = 0
+    cuts: tuple[int, ...] = ()  # the flat indices at which one rank's shard ends and the next begins
+    start: int = 0  # this rank's shard is the flat elements [start, stop)
     stop: int = 0
     copies: int = 1  # how many ranks own these same elements
-    master: Tensor | None = None  # the optimizer's tensor, in which the piece begins at `offset`
+    master: Tensor | None = None  # the optimizer's tensor, in which the shard begins at `offset`
     offset: int = 0
 
 
-def watched_elements(piece: Piece) -> list[int]:
-    """Flat indices. Every holder picks the same ones, without talking and without the global RNG."""
-    if piece.numel <= SPREAD:
-        return list(range(piece.numel))
-    chance = random.Random(escape_undecodable(piece.name))
-    stretch = piece.numel / SPREAD
-    spread = {int((n + chance.random()) * stretch) for n in range(SPREAD)}
-    ends = {index for cut in (0, *piece.cuts, piece.numel) for index in (cut - 1, cut)}
-    return sorted(index for index in spread | ends if 0 <= index < piece.numel)
+def watched_elements(shard: TracedShard) -> list[int]:
+    """Flat indices. The name seeds a private RNG, so all ranks pick the same ones with no communication."""
+    if shard.numel <= SPREAD:
+        return list(range(shard.numel))
+    rng = random.Random(escape_undecodable(shard.name))
+    spacing = shard.numel / SPREAD
+    spread = {int((n + rng.random()) * spacing) for n in range(SPREAD)}
+    ends = {index for cut in (0, *shard.cuts, shard.numel) for index in (cut - 1, cut)}
+    return sorted(index for index in spread | ends if 0 <= index < shard.numel)
 
 
 def readable(tensor: Tensor) -> Tensor:
@@ -53,8 +53,8 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-class Spots:
-    """Some watched elements: their sample numbers, and their positions in one tensor."""
+class Positions:
+    """Where some watched elements lie in one tensor. `samples` has their numbers in the `Watchlist`."""
 
     def __init__(self, samples: Iterable[int], positions: Iterable[int]) -> None:
         self.samples = np.fromiter(samples, dtype=np.int64)
@@ -71,8 +71,8 @@ class Spots:
         return tensor.take(self._on_device)
 
 
-class Reading:
-    """Values taken from many tensors, to be fetched together once the step is over."""
+class SampledValues:
+    """Values taken from many tensors. They reach the host together after the step, so it waits only once."""
 
     def __init__(self) -> None:
         self._samples: list[np.ndarray] = []
@@ -81,10 +81,10 @@ class Reading:
     def __bool__(self) -> bool:
         return bool(self._values)
 
-    def add(self, spots: Spots, tensor: Tensor | None) -> None:
-        if tensor is not None and spots.samples.size and tensor.numel():
-            self._samples.append(spots.samples)
-            self._values.append(spots.take(tensor))
+    def add(self, positions: Positions, tensor: Tensor | None) -> None:
+        if tensor is not None and positions.samples.size and tensor.numel():
+            self._samples.append(positions.samples)
+            self._values.append(positions.take(tensor))
 
     def _numbers(self) -> np.ndarray:
         values = self._values
@@ -104,7 +104,7 @@ class Reading:
         return np.bincount(np.concatenate(self._samples), self._numbers(), size) if self else np.zeros(size)
 
     def seen(self, size: int) -> np.ndarray:
-        """Which samples were taken at all. A NaN cannot say: it may be what was read."""
+        """Which samples were read. A NaN in `column` does not show that, since the value may be NaN."""
         seen = np.zeros(size, dtype=bool)
         if self:
             seen[np.concatenate(self._samples)] = True
@@ -114,31 +114,33 @@ class Reading:
 class Watchlist:
     """All watched elements of one rank, numbered from 0."""
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self.pieces = list(pieces)
+    def __init__(self, shards: Sequence[TracedShard]) -> None:
+        self.shards = list(shards)
         self.coordinates: list[tuple[str, int]] = []
-        self.whole: dict[str, Spots] = {}  # positions in the whole parameter
-        self.owned: dict[str, Spots] = {}  # positions in the owned piece
+        self.unsharded: dict[str, Positions] = {}  # by name: positions in the unsharded parameter
+        self.owned: dict[str, Positions] = {}  # by name: positions in this rank's shard
+        # By `id` of the optimizer's tensor, which may hold the shards of many parameters: positions in it.
         in_master: dict[int, list[tuple[int, int]]] = {}
-        for piece in pieces:
-            numbered = dict(enumerate(watched_elements(piece), start=len(self.coordinates)))
-            self.coordinates += [(piece.name, index) for index in numbered.values()]
+        for shard in shards:
+            numbered = dict(enumerate(watched_elements(shard), start=len(self.coordinates)))
+            self.coordinates += [(shard.name, index) for index in numbered.values()]
             owned = {
-                n: index - piece.start for n, index in numbered.items() if piece.start <= index < piece.stop
+                n: index - shard.start for n, index in numbered.items() if shard.start <= index < shard.stop
             }
-            self.whole[piece.name] = Spots(numbered, numbered.values())
-            self.owned[piece.name] = Spots(owned, owned.values())
-            if piece.master is not None and owned:
-                in_master.setdefault(id(piece.master), []).extend(
-                    (n, at + piece.offset) for n, at in owned.items()
+            self.unsharded[shard.name] = Positions(numbered, numbered.values())
+            self.owned[shard.name] = Positions(owned, owned.values())
+            if shard.master is not None and owned:
+                in_master.setdefault(id(shard.master), []).extend(
+                    (n, at + shard.offset) for n, at in owned.items()
                 )
-        self.in_master = {key: Spots(*zip(*pairs, strict=True)) for key, pairs in in_master.items()}
+        self.in_master = {key: Positions(*zip(*pairs, strict=True)) for key, pairs in in_master.items()}
 
     def __len__(self) -> int:
         return len(self.coordinates)
 
-    def read_working(self) -> Reading:
-        reading = Reading()
-        for piece in self.pieces:
-            reading.add((self.owned if piece.working_is_shard else self.whole)[piece.name], piece.working())
+    def read_working(self) -> SampledValues:
+        reading = SampledValues()
+        for shard in self.shards:
+            positions = self.owned if shard.working_is_shard else self.unsharded
+            reading.add(positions[shard.name], shard.working())
         return reading

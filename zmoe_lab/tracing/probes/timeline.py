@@ -20,7 +20,7 @@ _ENGINE_SITE = re.compile(r"[/\\](deepspeed|zmoe_lab[/\\](engine|zero|moe|optim|
 
 class TimelineProbe:
     def __init__(self, accelerator: Accelerator, read_memory: MemoryReader, often: bool) -> None:
-        self._memory_often = often
+        self._memory_often = often  # read memory at each flush and gather too, not only around phases
         self._accelerator, self._read_memory = accelerator, read_memory
         self._origin_us = accelerator.now_us()
         self.micro = 0
@@ -46,7 +46,7 @@ class TimelineProbe:
 
     def _begin(self) -> None:
         self.rows = StepRows()
-        self._collectives: dict[int, list[Row]] = {}  # the rows that wait for a collective's times
+        self._collectives: dict[int, list[Row]] = {}  # by id: rows to fill in once its times are known
         self._bucket: Row | None = None
         self._routes: list[tuple[int, events.Routed, torch.Tensor]] = []
         self._gathering = False
@@ -110,7 +110,7 @@ class TimelineProbe:
             self._memory("flush")
 
     def _gathered(self, event: events.ParameterGathered) -> None:
-        # One row for each collective, however many parameters it brings.
+        # One all-gather may bring many parameters. Read memory after the first of them only.
         if self._gathering and self._memory_often:
             self._gathering = False
             self._memory("gather")

@@ -1,4 +1,4 @@
-"""What a collective was. The kernel, and the frames around its launch, each know a part of it."""
+"""Work out a collective's operation, size and group from its kernel and the frames around its launch."""
 
 import math
 import re
@@ -9,7 +9,7 @@ import torch
 from zmoe_lab.tables.schema import dtype_name, rank_text
 from zmoe_lab.tracing.profiler.spans import Span, clean_text, whole_number
 
-# Found in a name without its case and underscores. Longer names come before those that they contain.
+# Matched against an event's name, ignoring case and underscores. A name comes before those that it contains.
 _OPS = (
     "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "barrier", "reduce", "gather",
     "scatter", "send_recv", "send", "recv",
@@ -21,7 +21,7 @@ _DTYPES = {
     "unsigned char": torch.uint8, "bool": torch.bool, "float8_e4m3fn": torch.float8_e4m3fn,
     "float8_e5m2": torch.float8_e5m2,
 }  # fmt: skip
-_LARGEST_LISTED_GROUP = 1024  # the list would stand in every row
+_LARGEST_LISTED_GROUP = 1024  # a group's ranks are repeated in every row, so a larger one is left blank
 
 
 def listed_groups(distributed_info: dict[str, Any]) -> dict[str, str]:

@@ -23,7 +23,7 @@ class _Interval:
 
 
 class PhaseIndex:
-    """Says in which step, micro-batch and phase a moment lies."""
+    """Looks up the step, micro-batch and phase in which a moment lies."""
 
     def __init__(self, profile: ProfileEvents) -> None:
         self._profile = profile
@@ -85,13 +85,11 @@ class PhaseIndex:
 
         kept: list[_Interval] = []
         for interval, following in zip(found, [*found[1:], None], strict=False):
-            if interval.certain or (
-                following and (following.phase, following.step) == ("backward", interval.step)
-            ):
+            before_backward = following and (following.phase, following.step) == ("backward", interval.step)
+            if interval.certain or before_backward:
                 if kept and kept[-1].step == interval.step:
-                    interval.micro = kept[-1].micro + (
-                        interval.phase == "forward" and kept[-1].phase != "forward"
-                    )
+                    starts_micro_batch = interval.phase == "forward" and kept[-1].phase != "forward"
+                    interval.micro = kept[-1].micro + starts_micro_batch
                 kept.append(interval)
         return kept
 
@@ -103,7 +101,8 @@ def _phase_of(frame: Span) -> tuple[str, bool]:
     if frame.kind == "operator":
         if _BACKWARD.match(frame.name):
             return "backward", True
-        # Autograd numbers any operator, logging included: it counts only if a backward pass follows.
+        # Autograd gives a sequence number to operators outside the model too, such as those for logging.
+        # So this is a forward pass only if a backward pass follows.
         return ("forward" if "Sequence number" in frame.args else ""), False
     if frame.name.startswith("nn.Module: ") or (
         frame.kind == "annotation" and frame.name.endswith(".forward")

@@ -68,16 +68,15 @@ class ProfileTables:
         items = {
             frame for frame in self._profile.frames if (frame.kind, frame.name) == ("operator", "aten::item")
         }
-        return len(items), len(
-            items.intersection(frame for call in self._blocking for frame in self._stacks[call])
-        )
+        waiting = items.intersection(frame for call in self._blocking for frame in self._stacks[call])
+        return len(items), len(waiting)
 
     def pageable_copy_us(self) -> float:
         """The host's time inside CUDA calls that copy pageable memory, which return only when it is safe."""
         return sum(
             call.duration
             for call, copy in self._copies.items()
-            if call and _holds_the_host(call, copy) and call.name not in BLOCKING_COPIES
+            if call and _blocks_the_host(call, copy) and call.name not in BLOCKING_COPIES
         )
 
     def _in_operator(self, call: Span) -> bool:
@@ -118,7 +117,7 @@ class ProfileTables:
         for copy in self._profile.work:
             launch = self._profile.launch_of(copy)
             if copy.kind == "copy" and (direction := _direction(copy, launch)):
-                blocking = copy in awaited or _holds_the_host(launch, copy)
+                blocking = copy in awaited or _blocks_the_host(launch, copy)
                 row = {"direction": direction, "bytes": copy.number("bytes"), "blocking": blocking}
                 rows.append({**self._timing(copy), **row, "site": self._site(launch)})
         return rows
@@ -138,8 +137,8 @@ class ProfileTables:
         return rows
 
 
-def _holds_the_host(launch: Span | None, copy: Span) -> bool:
-    # A small copy from pageable memory is staged at once, and one to it always waits.
+def _blocks_the_host(launch: Span | None, copy: Span) -> bool:
+    # A copy to pageable memory always blocks. A small one from it does not: the driver buffers it.
     return "-> Pageable" in copy.name or bool(
         launch and (launch.name == "cudaMemcpy" or ("Pageable" in copy.name and launch.end > copy.start + 1))
     )

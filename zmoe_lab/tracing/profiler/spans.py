@@ -80,7 +80,7 @@ class ProfileEvents:
                 if frame.end >= call.start:
                     open_frames[frame.thread].append(frame)
                 frame = next(upcoming, None)
-            # Annotations and Python frames need not nest, so this filters where a stack would pop.
+            # Annotations and Python frames can overlap without nesting, so a stack would not do.
             alive = [other for other in open_frames[call.thread] if other.end >= call.start][-1000:]
             open_frames[call.thread] = alive
             stacks[call] = [other for other in alive if other.end + _ROUNDING_US >= call.end]

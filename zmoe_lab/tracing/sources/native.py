@@ -6,7 +6,7 @@ from zmoe_lab import __version__, events
 from zmoe_lab.moe import MoE
 from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tables.schema import dtype_name
-from zmoe_lab.tracing.probes.sampling import Piece
+from zmoe_lab.tracing.probes.sampling import TracedShard
 from zmoe_lab.tracing.recorder import Recorder
 from zmoe_lab.tracing.sources.base import Source
 from zmoe_lab.zero.shard import Shard
@@ -18,7 +18,7 @@ class NativeSource(Source):
         self._engine = engine
         self.accelerator = engine.accelerator
         self.info = _describe(engine)
-        self.pieces = [_piece(shard) for shard in engine.shards.values()]
+        self.shards = [_piece(shard) for shard in engine.shards.values()]
         self.step = engine.global_steps
         self.fresh = engine.global_steps == engine.skipped_steps
         self.mid_window = engine.micro > 0 or not engine.zero.reducer.is_empty
@@ -41,7 +41,7 @@ class NativeSource(Source):
             claims = recorder.claims
             claims.norm, claims.limit, claims.loss_scale = event.norm, event.limit, event.loss_scale
             recorder.reduced(
-                ((one, engine.shards[one.name].grad) for one in self.pieces), 1 / event.loss_scale
+                ((one, engine.shards[one.name].grad) for one in self.shards), 1 / event.loss_scale
             )
             with recorder.reading() as probe:
                 frozen = [shard for shard in engine.zero.trained if shard not in engine.zero.with_gradient]
@@ -58,8 +58,8 @@ class NativeSource(Source):
             probe.read_handed()
 
 
-def _piece(shard: Shard) -> Piece:
-    return Piece(
+def _piece(shard: Shard) -> TracedShard:
+    return TracedShard(
         shard.name, shard.param, shard.kind, tuple(shard.shape), shard.numel, shard.dtype, shard.holders,
         working=lambda: shard.piece if shard.transient else shard.param,
         working_is_shard=shard.transient,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from zmoe_lab.events import BucketFilled, BucketFlushed, Kind
-from zmoe_lab.tracing.probes.sampling import Piece
+from zmoe_lab.tracing.probes.sampling import TracedShard
 from zmoe_lab.tracing.recorder import Recorder
 from zmoe_lab.tracing.sources.deepspeed.layout import shards_masters
 from zmoe_lab.tracing.sources.deepspeed.patching import Patches
@@ -20,8 +20,8 @@ class BucketWatcher:
 
     def __init__(self, engine: Any, recorder: Recorder, patches: Patches) -> None:
         self._engine, self._recorder = engine, recorder
-        self._pieces = {id(piece.param): piece for piece in recorder.target.pieces}
-        self._waiting: dict[Any, list[Piece]] = {}  # by communication type
+        self._shards = {id(shard.param): shard for shard in recorder.target.shards}
+        self._waiting: dict[Any, list[TracedShard]] = {}  # the open buckets, by communication dtype
         self._filling = False
         self._number = 0
         self._entered = patches.guarded("buckets", self._on_entered)
@@ -34,8 +34,8 @@ class BucketWatcher:
             plain = not shards_masters(engine) or type(wrapper).__name__ == "BF16_Optimizer"
             known = plain and patches.wrap(engine, "allreduce_bucket", self._around_all_reduce)
         if not known:
-            patches.lack("buckets", "the methods that fill and flush buckets have other names")
-            patches.lack("fills", "the methods that fill and flush buckets have other names")
+            for table in ("buckets", "fills"):
+                patches.lack(table, "the methods that fill and flush buckets have other names")
 
     def restart_numbers(self) -> None:
         self._number = 0
@@ -63,10 +63,10 @@ class BucketWatcher:
 
     def _on_entered(self, param: torch.Tensor, *_: object) -> None:
         if getattr(param, "ds_grad_is_ready", True):
-            piece, wrapper = self._pieces[id(param)], self._engine.optimizer
+            shard, wrapper = self._shards[id(param)], self._engine.optimizer
             dtype = wrapper.get_param_comm_dtype(param) if hasattr(wrapper, "get_param_comm_dtype") else None
-            self._waiting.setdefault(dtype, []).append(piece)
-            self._recorder.on_event(BucketFilled(self._number, _kind([piece]), piece.name, piece.numel))
+            self._waiting.setdefault(dtype, []).append(shard)
+            self._fill(shard)
 
     def _on_leaving(self, dtype: torch.dtype | None) -> None:
         wrapper, stage = self._engine.optimizer, self._engine.zero_optimization_stage()
@@ -74,45 +74,44 @@ class BucketWatcher:
             members = self._waiting.pop(key)
             scatters = stage > 1 and wrapper.reduce_scatter
             if stage == 3 and scatters:  # it sorts them, so the order of arrival does not matter
-                members.sort(key=lambda piece: piece.param.ds_id)  # type: ignore[attr-defined]
+                members.sort(key=lambda shard: shard.param.ds_id)  # type: ignore[attr-defined]
             reason = "full" if self._filling else "end of backward"
-            self._flush(
-                members,
-                reason,
-                int(wrapper.reduce_bucket_size),
-                "reduce_scatter" if scatters else "all_reduce",
-            )
+            op = "reduce_scatter" if scatters else "all_reduce"
+            self._flush(members, reason, int(wrapper.reduce_bucket_size), op)
 
     def _on_packed(self, bucket: list[torch.Tensor], *_: object, **__: object) -> None:
         """Without ZeRO's hooks, all gradients are packed after backward, and are known by their address."""
         gradients = (
-            (piece, getattr(piece.param, "_hp_grad", piece.param.grad)) for piece in self._pieces.values()
+            (shard, getattr(shard.param, "_hp_grad", shard.param.grad)) for shard in self._shards.values()
         )
-        at = {grad.data_ptr(): piece for piece, grad in gradients if grad is not None and not grad.is_sparse}
+        at = {grad.data_ptr(): shard for shard, grad in gradients if grad is not None and not grad.is_sparse}
         flat = getattr(self._engine.optimizer, "fp32_groups_gradients_flat", ())
         members = []
         for tensor in bucket:
             if any(tensor.data_ptr() == one.data_ptr() and tensor.numel() == one.numel() for one in flat):
                 end = tensor.data_ptr() + tensor.nbytes
-                members += [piece for address, piece in at.items() if tensor.data_ptr() <= address < end]
+                members += [shard for address, shard in at.items() if tensor.data_ptr() <= address < end]
             elif tensor.data_ptr() in at:
                 members.append(at[tensor.data_ptr()])
-        for piece in members:
-            self._recorder.on_event(BucketFilled(self._number, _kind([piece]), piece.name, piece.numel))
+        for shard in members:
+            self._fill(shard)
         if members:
             self._flush(members, "end of backward", -1, "all_reduce")
 
-    def _flush(self, members: list[Piece], reason: str, capacity: int, op: str) -> None:
-        numel = sum(piece.numel for piece in members)
+    def _fill(self, shard: TracedShard) -> None:
+        self._recorder.on_event(BucketFilled(self._number, _kind([shard]), shard.name, shard.numel))
+
+    def _flush(self, members: list[TracedShard], reason: str, capacity: int, op: str) -> None:
+        numel = sum(shard.numel for shard in members)
         nbytes = numel * (self._engine.communication_data_type or members[0].dtype).itemsize
-        ranks = tuple(sorted({rank for piece in members for rank in piece.holders}))
-        names = tuple(piece.name for piece in members)
+        ranks = tuple(sorted({rank for shard in members for rank in shard.dp_ranks}))
+        names = tuple(shard.name for shard in members)
         self._recorder.on_event(
             BucketFlushed(self._number, _kind(members), reason, names, numel, capacity, nbytes, op, ranks)
         )
         self._number += 1
 
 
-def _kind(members: list[Piece]) -> Kind:
+def _kind(members: list[TracedShard]) -> Kind:
     """DeepSpeed mixes the two kinds in a bucket. One expert gradient changes how all of it is reduced."""
-    return "expert" if any(piece.kind == "expert" for piece in members) else "dense"
+    return "expert" if any(shard.kind == "expert" for shard in members) else "dense"

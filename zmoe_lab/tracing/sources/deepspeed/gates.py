@@ -33,14 +33,12 @@ def _on_gate(recorder: Recorder, name: str, layer: Any, gate: Any, inputs: Any, 
             capacity, kept = output[2].shape[2], output[2].view(torch.uint8).amax(2).sum(0)
         else:  # each choice's expert, or -1 where it was dropped
             choices = torch.cat([row.reshape(-1) for row in output[3]])
-            capacity, kept = (
-                int(output[1]),
-                (choices[:, None] == torch.arange(experts, device=choices.device)).sum(0),
-            )
+            capacity = int(output[1])
+            kept = (choices[:, None] == torch.arange(experts, device=choices.device)).sum(0)
         routed = routed.to(kept.device, torch.int64, non_blocking=True)
         if gate.k == 2:  # old releases count first choices only
             routed = torch.where(routed.sum() == count, -1, routed)
-    servers = tuple(rank for rank in group_ranks(layer.ep_group) for _ in range(layer.num_local_experts))
+    expert_ranks = tuple(rank for rank in group_ranks(layer.ep_group) for _ in range(layer.num_local_experts))
     size = tokens.shape[-1] * tokens.element_size()
     limit = capacity if getattr(gate, "drop_tokens", True) else None
-    recorder.on_event(Routed(name, count, gate.k, limit, routed, kept, servers, size, gate.training))
+    recorder.on_event(Routed(name, count, gate.k, limit, routed, kept, expert_ranks, size, gate.training))

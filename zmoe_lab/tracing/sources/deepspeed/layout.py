@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zmoe_lab.tracing.probes.sampling import Piece
+from zmoe_lab.tracing.probes.sampling import TracedShard
 
 _EXPERT = re.compile(r"(?<=deepspeed_experts\.)\d+")
 
@@ -24,53 +24,58 @@ def moe_layers(engine: Any) -> Iterator[tuple[str, Any]]:
             yield name, module
 
 
-def whole_parameters(engine: Any) -> list[Piece]:
-    """Every parameter, with nothing owned yet. Experts are numbered over all ranks, not from 0 on each."""
+def list_parameters(engine: Any) -> list[TracedShard]:
+    """Every parameter, with an empty shard. Experts are numbered over all ranks, not from 0 on each."""
     first_expert = {
         id(param): dist.get_rank(layer.ep_group) * layer.num_local_experts
         for _, layer in moe_layers(engine)
         for param in layer.experts.parameters()
     }
-    everyone = group_ranks(engine.data_parallel_group)
+    all_dp_ranks = group_ranks(engine.data_parallel_group)
     expert_groups = getattr(engine, "expert_data_parallel_group", None) or {}
-    pieces = []
+    shards = []
     for name, param in engine.module.named_parameters():
-        kind, holders = "dense", everyone
+        kind, dp_ranks = "dense", all_dp_ranks
         if not getattr(param, "allreduce", True) and getattr(param, "group_name", None) in expert_groups:
-            kind, holders = "expert", group_ranks(expert_groups[param.group_name])
+            kind, dp_ranks = "expert", group_ranks(expert_groups[param.group_name])
             if (local := _EXPERT.search(name)) and id(param) in first_expert:
                 name = _EXPERT.sub(str(int(local[0]) + first_expert[id(param)]), name, count=1)
-        if len(holders) < dist.get_world_size() and (
-            id(param) not in first_expert or len(everyone) < dist.get_world_size()
+        if len(dp_ranks) < dist.get_world_size() and (
+            id(param) not in first_expert or len(all_dp_ranks) < dist.get_world_size()
         ):
-            name += f"@rank{holders[0]}"  # other ranks use this name for other values
+            name += f"@rank{dp_ranks[0]}"  # other ranks use this name for other values
         shape = tuple(getattr(param, "ds_shape", param.shape))
         sharded = hasattr(param, "ds_tensor")
-        pieces.append(
-            Piece(
-                name, param, kind, shape, torch.Size(shape).numel(), param.dtype, holders,
+        shards.append(
+            TracedShard(
+                name, param, kind, shape, torch.Size(shape).numel(), param.dtype, dp_ranks,
                 working=(lambda p=param: p.ds_tensor) if sharded else (lambda p=param: p),  # type: ignore[misc]
                 working_is_shard=sharded,
             )
         )  # fmt: skip
-    return pieces
+    return shards
 
 
-def place_masters(engine: Any, pieces: list[Piece]) -> list[Piece]:
-    """`pieces`, with what this rank's optimizer owns. Raises LookupError for a layout that it cannot read."""
-    wrapper, by_param = engine.optimizer, {id(piece.param): piece for piece in pieces}
+def place_masters(engine: Any, shards: list[TracedShard]) -> list[TracedShard]:
+    """`shards`, with what this rank's optimizer owns. Raises LookupError for a layout that it cannot read."""
+    wrapper, by_param = engine.optimizer, {id(shard.param): shard for shard in shards}
     inner = inner_optimizers(engine)[0]
     if wrapper is inner:
         masters = (param for group in inner.param_groups for param in group["params"])
-        placed = [_whole(by_param[id(param)], param, 0) for param in masters if id(param) in by_param]
+        placed = [_unsharded(by_param[id(param)], param, 0) for param in masters if id(param) in by_param]
     elif engine.zero_optimization_stage() == 3:
         placed = list(_stage_3(wrapper, by_param))
     else:
         placed = []
         for group, params in zip(inner.param_groups, _model_groups(wrapper, inner, by_param), strict=True):
             placed += _flat_group([by_param[id(param)] for param in params], group["params"], engine)
-    by_param |= {id(piece.param): piece for piece in placed}
+    by_param |= {id(shard.param): shard for shard in placed}
     return list(by_param.values())
+
+
+def list_masters(shards: list[TracedShard]) -> list[Tensor]:
+    """The optimizer's tensors, each once. One may hold the shards of many parameters."""
+    return list(dict.fromkeys(shard.master for shard in shards if shard.master is not None))
 
 
 def inner_optimizers(engine: Any) -> list[torch.optim.Optimizer]:
@@ -83,37 +88,39 @@ def inner_optimizers(engine: Any) -> list[torch.optim.Optimizer]:
 
 
 def shards_masters(engine: Any) -> bool:
-    """Go by the wrapper, not by the stage: some releases give stage 1 the one that shards nothing."""
+    """Judge by the optimizer's class, not the stage: in some releases, stage 1 may shard nothing."""
     names = " ".join(kind.__name__ for kind in type(engine.optimizer).__mro__)
     return "DeepSpeedZeroOptimizer" in names or "BF16_Optimizer" in names
 
 
-def _whole(piece: Piece, master: Tensor, offset: int) -> Piece:
-    return replace(piece, stop=piece.numel, copies=len(piece.holders), master=master, offset=offset)
+def _unsharded(shard: TracedShard, master: Tensor, offset: int) -> TracedShard:
+    return replace(shard, stop=shard.numel, copies=len(shard.dp_ranks), master=master, offset=offset)
 
 
-def _part(piece: Piece, master: Tensor, first: int, size: int, offset: int, owners: tuple[int, ...]) -> Piece:
-    """For a parameter that begins at `first` in a buffer of which each owner has `size` elements."""
+def _sharded(
+    shard: TracedShard, master: Tensor, first: int, size: int, offset: int, owners: tuple[int, ...]
+) -> TracedShard:
+    """This rank's shard of a parameter that begins at `first` in a buffer cut into parts of `size`."""
     begin = owners.index(dist.get_rank()) * size - first
-    start, stop = (min(max(at, 0), piece.numel) for at in (begin, begin + size))
-    cuts = tuple(range(-first % size or size, piece.numel, size)) if size else ()
-    return replace(piece, cuts=cuts, start=start, stop=stop, master=master, offset=offset + max(-begin, 0))
+    start, stop = (min(max(at, 0), shard.numel) for at in (begin, begin + size))
+    cuts = tuple(range(-first % size or size, shard.numel, size)) if size else ()
+    return replace(shard, cuts=cuts, start=start, stop=stop, master=master, offset=offset + max(-begin, 0))
 
 
-def _stage_3(wrapper: Any, by_param: dict[int, Piece]) -> Iterator[Piece]:
+def _stage_3(wrapper: Any, by_param: dict[int, TracedShard]) -> Iterator[TracedShard]:
     """Each parameter is cut into equal padded chunks, and a rank's chunks lie end to end in a master."""
     for params, master in zip(wrapper.fp16_groups, wrapper.fp32_partitioned_groups_flat, strict=True):
         offset = 0
         for param in params:
-            piece, size = by_param[id(param)], param.ds_tensor.ds_numel
-            if size != -(-piece.numel // len(piece.holders)):
-                raise LookupError(f"{piece.name} is not cut evenly over its {len(piece.holders)} holders")
-            yield _part(piece, master, 0, size, offset, piece.holders)
+            shard, size = by_param[id(param)], param.ds_tensor.ds_numel
+            if size != -(-shard.numel // len(shard.dp_ranks)):
+                raise LookupError(f"{shard.name} is not cut evenly over its {len(shard.dp_ranks)} holders")
+            yield _sharded(shard, master, 0, size, offset, shard.dp_ranks)
             offset += size
 
 
 def _model_groups(
-    wrapper: Any, inner: torch.optim.Optimizer, by_param: dict[int, Piece]
+    wrapper: Any, inner: torch.optim.Optimizer, by_param: dict[int, TracedShard]
 ) -> list[list[Tensor]]:
     """The wrapper's list of the model's parameters for each group. Its name varies, so go by its content."""
     candidates = [
@@ -128,28 +135,28 @@ def _model_groups(
     return max(candidates, key=lambda groups: sum(map(len, groups)))
 
 
-def _flat_group(pieces: list[Piece], masters: list[Tensor], engine: Any) -> list[Piece]:
+def _flat_group(shards: list[TracedShard], masters: list[Tensor], engine: Any) -> list[TracedShard]:
     """Below stage 3, a group's parameters are views of one flat buffer, and its master mirrors that."""
     unsharded = not shards_masters(engine)
-    if unsharded and [master.shape for master in masters] == [piece.shape for piece in pieces]:
-        return [_whole(piece, master, 0) for piece, master in zip(pieces, masters, strict=True)]
+    if unsharded and [master.shape for master in masters] == [shard.shape for shard in shards]:
+        return [_unsharded(shard, master, 0) for shard, master in zip(shards, masters, strict=True)]
     if len(masters) != 1:
         raise LookupError("a parameter group does not have one flat master")
     master, placed, end = masters[0], [], 0
-    storages = [piece.param.untyped_storage().data_ptr() for piece in pieces]
+    storages = [shard.param.untyped_storage().data_ptr() for shard in shards]
     flat = max(set(storages), key=storages.count)
-    owners = pieces[0].holders
-    if sum(piece.numel for piece in pieces) > master.numel() * len(owners):
+    owners = shards[0].dp_ranks
+    if sum(shard.numel for shard in shards) > master.numel() * len(owners):
         owners = group_ranks(engine.data_parallel_group)  # experts, wrongly cut over all ranks
-    for piece, storage in zip(pieces, storages, strict=True):
-        # A parameter that has been cut off from the buffer still has its place there.
-        first = int(piece.param.storage_offset()) if storage == flat else end
-        end = first + piece.numel
+    for shard, storage in zip(shards, storages, strict=True):
+        # A parameter whose `.data` was replaced is no longer a view, but still has its place in the buffer.
+        first = int(shard.param.storage_offset()) if storage == flat else end
+        end = first + shard.numel
         if end > master.numel() * (1 if unsharded else len(owners)):
-            raise LookupError(f"{piece.name} lies outside its group's master")
+            raise LookupError(f"{shard.name} lies outside its group's master")
         placed.append(
-            _whole(piece, master, first)
+            _unsharded(shard, master, first)
             if unsharded
-            else _part(piece, master, first, master.numel(), 0, owners)
+            else _sharded(shard, master, first, master.numel(), 0, owners)
         )
     return placed

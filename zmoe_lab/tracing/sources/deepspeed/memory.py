@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from zmoe_lab.tracing.probes.sampling import Piece
+from zmoe_lab.tracing.probes.sampling import TracedShard
+from zmoe_lab.tracing.sources.deepspeed.layout import list_masters
 
 _GRADIENTS = (
     "averaged_gradients",
@@ -22,12 +23,10 @@ _BUFFERS = ("ipg_buffer", "_DeepSpeedZeroOptimizer_Stage3__ipg_bucket_flat_buffe
 class MemoryCounter:
     """Counts each storage once. On the CPU, "host" is what offload would keep off a GPU."""
 
-    def __init__(self, engine: Any, pieces: list[Piece], optimizers: list[torch.optim.Optimizer]) -> None:
+    def __init__(self, engine: Any, shards: list[TracedShard], optimizers: list[Optimizer]) -> None:
         self._wrapper = vars(engine.optimizer) if engine.optimizer is not None else {}
-        self._params = [piece.param for piece in pieces]
-        self._masters = list(
-            {id(piece.master): piece.master for piece in pieces if piece.master is not None}.values()
-        )
+        self._params = [shard.param for shard in shards]
+        self._masters = list_masters(shards)
         self._optimizers = optimizers
         self._offloads = bool(self._wrapper.get("cpu_offload") or self._wrapper.get("offload_optimizer"))
         self._offloads_params = bool(self._wrapper.get("offload_param"))
@@ -47,20 +46,15 @@ class MemoryCounter:
                         place = held.setdefault("host" if offloaded and thing.is_cpu else "device", {})
                         place[kind] = place.get(kind, 0) + storage.nbytes()
 
-        add(
-            "parameters", [getattr(param, "ds_tensor", None) for param in self._params], self._offloads_params
-        )
+        shards = [getattr(param, "ds_tensor", None) for param in self._params]
+        add("parameters", shards, self._offloads_params)
         add("parameters", self._params)
-        add(
-            "optimizer", [self._masters, *(optimizer.state for optimizer in self._optimizers)], self._offloads
-        )
+        add("optimizer", self._masters, self._offloads)
+        add("optimizer", [optimizer.state for optimizer in self._optimizers], self._offloads)
         if isinstance(buckets := wrapper.get("ipg_buckets"), dict):
             add("buffers", [getattr(bucket, "buffer", None) for bucket in buckets.values()])
         add("buffers", map(wrapper.get, _BUFFERS))
         add("gradients", [param.grad for param in self._params])
-        add(
-            "gradients",
-            [[master.grad for master in self._masters], *map(wrapper.get, _GRADIENTS)],
-            self._offloads,
-        )
+        add("gradients", [master.grad for master in self._masters], self._offloads)
+        add("gradients", map(wrapper.get, _GRADIENTS), self._offloads)
         return held

@@ -10,26 +10,29 @@ Observer = Callable[..., object]
 
 
 class Patches:
-    """An observer that meets internals it does not know is switched off. Training goes on."""
+    """Installs observers on methods. One that fails, as on an unknown release, is switched off for good."""
 
     def __init__(self, info: RunInfo, undo: list[Callable[[], object]]) -> None:
         self._info, self._undo = info, undo
         self._broken: set[str] = set()
 
     def lack(self, table: str, why: str) -> None:
+        """Note in the trace why `table` could not be filled."""
         version = self._info.source_version
         self._info.lacks.setdefault(
             table, f"The tracer cannot follow this part of DeepSpeed {version}: {why}."
         )
 
     def guarded(self, table: str, observer: Observer) -> Callable[..., None]:
+        """`observer`, which fills `table`, wrapped so that its errors never reach the training loop."""
+
         def run(*args: Any, **kwargs: Any) -> None:
             if table not in self._broken:
                 try:
                     observer(*args, **kwargs)
                 except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
                     self._broken.add(table)
-                    ours = type(error) is LookupError  # raised by the adapter, in plain words
+                    ours = type(error) is LookupError  # raised by this package, with a readable message
                     self.lack(table, str(error) if ours else f"{type(error).__name__}: {error}")
 
         return run
@@ -49,7 +52,7 @@ class Patches:
         def restore() -> None:
             nonlocal active
             active = False
-            if own.get(name) is wrapper:  # or else someone has wrapped it since, and it must stay, idle
+            if own.get(name) is wrapper:  # if someone has wrapped it since, it stays and only passes calls on
                 own.update({name: method}) if shadowed else own.pop(name)
 
         own[name] = wrapper

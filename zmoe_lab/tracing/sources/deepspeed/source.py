@@ -16,7 +16,7 @@ from zmoe_lab import device
 from zmoe_lab.events import GradientEdited, Phase, PhaseEnded, PhaseStarted
 from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tables.schema import dtype_name
-from zmoe_lab.tracing.probes.sampling import Piece
+from zmoe_lab.tracing.probes.sampling import TracedShard
 from zmoe_lab.tracing.recorder import Recorder
 from zmoe_lab.tracing.sources.base import Source
 from zmoe_lab.tracing.sources.deepspeed import layout
@@ -34,18 +34,18 @@ class DeepSpeedSource(Source):
         super().__init__()
         self._engine = engine
         self.accelerator = device.select(engine.device)
-        self.pieces = layout.whole_parameters(engine)
-        self.info = _describe(engine, self.accelerator, self.pieces)
+        self.shards = layout.list_parameters(engine)
+        self.info = _describe(engine, self.accelerator, self.shards)
         self._patches = Patches(self.info, self.undo)
         self._sharded = layout.shards_masters(engine)
         self._optimizers: list[torch.optim.Optimizer] = []
         self._patches.guarded("updates", self._find_masters)()
-        self._memory = MemoryCounter(engine, self.pieces, self._optimizers)
+        self._memory = MemoryCounter(engine, self.shards, self._optimizers)
         self.averages_ranks = getattr(engine, "gradient_average", True)
         self.step = engine.global_steps
         self.fresh = engine.global_steps == engine.skipped_steps
         self._micro = engine.micro_steps % engine.gradient_accumulation_steps()
-        self.mid_window = self._micro > 0 or any(piece.param.grad is not None for piece in self.pieces)
+        self.mid_window = self._micro > 0 or any(shard.param.grad is not None for shard in self.shards)
         self._had_backward = self._updated = self._abandoned = False
         self._versions: dict[str, int] = {}  # of each `.grad` after backward, to notice the user's edits
         self._read: set[int] = set()  # the masters whose reduced gradient has been read in this step
@@ -58,7 +58,7 @@ class DeepSpeedSource(Source):
         switches = (getattr(engine, "zenflow", False), getattr(engine, "zero_quantized_gradients", bool)())
         if any(switches) or re.search("Onebit|ZeroOne|Muon", type(inner).__name__):
             raise LookupError("this setting changes or compresses gradients on purpose")
-        self.pieces = layout.place_masters(engine, self.pieces)
+        self.shards = layout.place_masters(engine, self.shards)
         self._optimizers += layout.inner_optimizers(engine)
         self.info.optimizer = type(self._optimizers[0]).__name__
 
@@ -75,23 +75,20 @@ class DeepSpeedSource(Source):
         patches.wrap(engine, "step", self._around_step)
         for owner in (engine, engine.module, engine.optimizer):
             patches.before(owner, "zero_grad", "edits", self._on_zero_grad)
-        # At stages 1 to 3 the reduced gradient is flat and unclipped only for a moment, just before this.
+        # At stages 1 to 3, the reduced gradient can be read unclipped only just before this method runs.
         if self._sharded:
             patches.before(
                 engine.optimizer, "unscale_and_clip_grads", "unclipped gradients", self._before_clip
             )
         patches.before(engine, "_take_model_step", "unclipped gradients", self._read_unsharded)
         for optimizer in self._optimizers:
-            self.undo.append(
-                optimizer.register_step_pre_hook(patches.guarded("updates", self._before_update)).remove
-            )
-            self.undo.append(
-                optimizer.register_step_post_hook(patches.guarded("updates", self._after_update)).remove
-            )
-        self._by_param = {id(piece.param): piece for piece in self.pieces}
-        for piece in self.pieces:  # the two ways of `safe_set_full_grad`
+            before = optimizer.register_step_pre_hook(patches.guarded("updates", self._before_update))
+            after = optimizer.register_step_post_hook(patches.guarded("updates", self._after_update))
+            self.undo += [before.remove, after.remove]
+        self._by_param = {id(shard.param): shard for shard in self.shards}
+        for shard in self.shards:  # `safe_set_full_grad` calls this method or one of the two below
             patches.before(
-                piece.param, "set_full_hp_grad", "edits", partial(self._on_edit, param=piece.param)
+                shard.param, "set_full_hp_grad", "edits", partial(self._on_edit, param=shard.param)
             )
         for name in ("set_fp32_grad_for_param", "set_local_grad_for_param"):
             patches.before(engine.optimizer, name, "edits", self._on_edit)
@@ -100,7 +97,7 @@ class DeepSpeedSource(Source):
         self._recorder.on_event(GradientEdited(self._by_param[id(param)].name))
 
     def _on_zero_grad(self, *_: object, **__: object) -> None:
-        """A backward pass, then this and no `step`, is a trial run or a rejected batch."""
+        """`zero_grad` after backward with no `step` between them throws the window's gradients away."""
         promised_more = getattr(self._engine, "_is_gradient_accumulation_boundary", None) is False
         if self._had_backward and not self._recorder.timeline.phase and not promised_more:
             self._abandoned = True
@@ -118,7 +115,7 @@ class DeepSpeedSource(Source):
         self._buckets.restart_numbers()
         with self._phase("forward"):
             outputs = forward(*args, **kwargs)
-        watch_outputs(outputs, self._recorder.autograd.scaled_on_the_way)
+        watch_outputs(outputs, self._recorder.autograd.add_factor)
         return outputs
 
     def _around_backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -134,14 +131,14 @@ class DeepSpeedSource(Source):
         return result
 
     def _gradient_versions(self) -> dict[str, int]:
-        grads = ((piece.name, piece.param.grad) for piece in self.pieces)
+        grads = ((shard.name, shard.param.grad) for shard in self.shards)
         return {name: id(grad) + grad._version for name, grad in grads if grad is not None}
 
     def _around_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         engine, recorder = self._engine, self._recorder
         if not self._had_backward:  # `loss.backward()`, which newer releases allow
             seed = self._loss_scale() / engine.gradient_accumulation_steps()
-            recorder.autograd.adopt(self._micro, seed, recorder.weight(averaged=True))
+            recorder.autograd.add_plain_backward(self._micro, seed, recorder.weight(averaged=True))
         elif not self._sharded:
             for name, version in self._gradient_versions().items():
                 if version != self._versions.get(name):
@@ -169,8 +166,8 @@ class DeepSpeedSource(Source):
 
     def _loss_scale(self) -> float:
         wrapper = self._engine.optimizer
-        for holder in (self._engine, wrapper):
-            scalers = (getattr(holder, f"torch_autocast{part}_gradscaler", None) for part in ("", "_z0"))
+        for owner in (self._engine, wrapper):
+            scalers = (getattr(owner, f"torch_autocast{part}_gradscaler", None) for part in ("", "_z0"))
             if scaler := next(filter(None, scalers), None):
                 return float(scaler.get_scale())
         if getattr(wrapper, "custom_loss_scaler", False):
@@ -179,31 +176,31 @@ class DeepSpeedSource(Source):
 
     def _read_unsharded(self, *_: object, **__: object) -> None:
         """Without ZeRO's own optimizers, every rank holds the whole reduced gradient before the step."""
-        whole = not self._sharded or hasattr(self._engine.optimizer, "fp32_groups_gradients")
-        if whole and not self._read:
-            owned = [piece for piece in self.pieces if piece.master is not None]
-            grads = ((piece, getattr(piece.param, "_hp_grad", piece.param.grad)) for piece in owned)
+        unsharded = not self._sharded or hasattr(self._engine.optimizer, "fp32_groups_gradients")
+        if unsharded and not self._read:
+            owned = [shard for shard in self.shards if shard.master is not None]
+            grads = ((shard, getattr(shard.param, "_hp_grad", shard.param.grad)) for shard in owned)
             parts = [
-                (piece, grad if piece.stop - piece.start == piece.numel else grad.reshape(-1)[piece.start :])
-                for piece, grad in grads
+                (shard, grad if shard.stop - shard.start == shard.numel else grad.reshape(-1)[shard.start :])
+                for shard, grad in grads
                 if grad is not None
             ]
             if parts:
                 self._recorder.reduced(parts, 1 / self._recorder.claims.loss_scale)
-                self._read |= {id(piece.master) for piece in owned}
+                self._read |= {id(shard.master) for shard in owned}
 
     def _before_clip(self, which: Any, *_: object, **__: object) -> None:
         if isinstance(which, int):
             masters = [self._engine.optimizer.fp32_partitioned_groups_flat[which]]
         else:
-            every = {id(piece.master): piece.master for piece in self.pieces if piece.master is not None}
-            masters = [one for one in every.values() if any(one.grad is grad for grad in which)]
+            every = layout.list_masters(self.shards)
+            masters = [one for one in every if any(one.grad is grad for grad in which)]
         self._read_masters(masters, 1 / self._recorder.claims.loss_scale)
 
     def _read_masters(self, masters: Iterable[Tensor], unscale: float) -> None:
         fresh = {id(master): master.grad for master in masters if id(master) not in self._read}
-        grads = ((piece, fresh.get(id(piece.master))) for piece in self.pieces)
-        parts = [(piece, grad.reshape(-1)[piece.offset :]) for piece, grad in grads if grad is not None]
+        grads = ((shard, fresh.get(id(shard.master))) for shard in self.shards)
+        parts = [(shard, grad.reshape(-1)[shard.offset :]) for shard, grad in grads if grad is not None]
         if parts:
             self._recorder.reduced(parts, unscale)
         self._read |= fresh.keys()
@@ -217,14 +214,12 @@ class DeepSpeedSource(Source):
             probe.read_handed()
 
     def _read_clipped(self, optimizer: torch.optim.Optimizer) -> None:
-        """The fallback: undo the clipping that the engine's norm implies. A wrong factor still shows."""
+        """If the unclipped gradient was missed, undo the clipping that the engine's own norm implies."""
         self._patches.lack(
             "unclipped gradients", "they were worked out from the clipped ones and the engine's norm"
         )
-        limit, norm = (
-            self._recorder.claims.limit,
-            _number(getattr(self._engine.optimizer, "_global_grad_norm", None)),
-        )
+        limit = self._recorder.claims.limit
+        norm = _number(getattr(self._engine.optimizer, "_global_grad_norm", None))
         unclip = 1.0 if limit <= 0 or norm + 1e-6 <= limit else (norm + 1e-6) / limit
         masters = [master for group in optimizer.param_groups for master in group["params"]]
         if math.isfinite(unclip):
@@ -240,7 +235,7 @@ def _number(value: Any) -> float:
     return math.nan if value is None else float(value)
 
 
-def _describe(engine: Any, accelerator: device.Accelerator, pieces: list[Piece]) -> RunInfo:
+def _describe(engine: Any, accelerator: device.Accelerator, shards: list[TracedShard]) -> RunInfo:
     def offloaded(settings: Any) -> bool:
         return settings is not None and getattr(settings.device, "value", settings.device) != "none"
 
@@ -254,7 +249,7 @@ def _describe(engine: Any, accelerator: device.Accelerator, pieces: list[Piece])
         device=accelerator.name,
         clock=accelerator.clock,
         stage=stage,
-        ep_size=max((everyone // len(one.holders) for one in pieces if one.kind == "expert"), default=None),
+        ep_size=max((everyone // len(one.dp_ranks) for one in shards if one.kind == "expert"), default=None),
         accumulation_steps=engine.gradient_accumulation_steps(),
         dtype=dtype_name(dtypes[0]),
         gradient_dtypes=",".join(sorted({dtype_name(dtype) for dtype in dtypes if dtype})),
