@@ -1,7 +1,10 @@
-"""`lab`, CUDA and the CPU behind one small interface."""
+"""`lab`, CUDA and the CPU behind one small interface.
+
+`base` is the interface and the CPU, `cuda` a GPU, and `lab/` the virtual accelerator, whose modelled time
+comes from `clock` and `profiles`. `collectives` and `observer` tell listeners what this process does.
+"""
 
 import os
-from importlib import import_module
 from typing import Any
 
 from zmoe_lab.device.base import Accelerator, Marker
@@ -68,13 +71,17 @@ def current() -> Accelerator:
 
 def warm_up() -> None:
     """Do the part of registering `lab` that changes nothing, so that forked processes inherit it."""
-    import_module("zmoe_lab.device.lab.register").host_operators()
+    from zmoe_lab.device.lab.register import host_operators
+
+    host_operators()
 
 
 def _accelerator(kind: str) -> Any:
     if kind not in _made:
         if kind == "lab":
-            _made[kind] = import_module("zmoe_lab.device.lab.register").register()
+            from zmoe_lab.device.lab.register import register
+
+            _made[kind] = register()
         else:
             _made[kind] = CudaAccelerator() if kind == "cuda" else Accelerator()
         watch(run_collective)

@@ -5,18 +5,18 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from zmoe_lab.ranks.results import Recording
+from zmoe_lab.ranks.results import TraceCollector
 
 if TYPE_CHECKING:
     from zmoe_lab.tracing import Trace
 
 MIN_SECONDS = 1.0
-MAX_SHARE = 0.2  # of the time spent drawing: the ranks need the cores, and wait while we do not read
+MAX_SHARE = 0.2  # of the time that drawing may take: the ranks need the cores, and block until we read
 
 
 class LiveDashboard:
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+    def __init__(self, traces: TraceCollector) -> None:
+        self._traces = traces
         self._dashboard: Any = None
         self._still: Any = None  # the output that a saved notebook shows
         self._chunks_seen = 0
@@ -25,9 +25,9 @@ class LiveDashboard:
 
     def tick(self) -> None:
         started = time.monotonic()
-        if started < self._next or self._recording.chunks == self._chunks_seen:
+        if started < self._next or self._traces.chunks == self._chunks_seen:
             return
-        self._chunks_seen = self._recording.chunks
+        self._chunks_seen = self._traces.chunks
         self._attempt(self._follow)
         now = time.monotonic()
         self._next = now + max(MIN_SECONDS, (now - started) * (1 / MAX_SHARE - 1))
@@ -37,9 +37,9 @@ class LiveDashboard:
 
     def _attempt(self, show: Callable[["Trace"], None]) -> None:
         try:
-            if not self._broken and (trace := self._recording.so_far()) is not None:
+            if not self._broken and (trace := self._traces.so_far()) is not None:
                 show(trace)
-        except Exception as error:  # a picture is not worth the run
+        except Exception as error:  # a failure to draw must not end the training
             self._broken = True
             warnings.warn(f"The live dashboard failed, and the run goes on: {error!r}", stacklevel=2)
 
@@ -66,7 +66,7 @@ class LiveDashboard:
 
 
 def _finished_by_all(trace: "Trace") -> "Trace | None":
-    """Ranks hand a step over one by one, and half a step would make a wrong picture."""
+    """The steps that every rank has sent. A step that only some have sent would make a wrong picture."""
     reached = trace.steps.groupby("rank").step.max()
     if len(reached) < (trace.info.world_size or 1):
         return None

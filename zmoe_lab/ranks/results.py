@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from zmoe_lab.tracing import Trace, TraceBuilder
 
 
-class Recording:
-    """The pieces of trace that the ranks have handed over."""
+class TraceCollector:
+    """Collects the chunks of trace that the ranks send, and merges them into a `Trace` when asked."""
 
     def __init__(self) -> None:
         self._builder: TraceBuilder | None = None
@@ -54,24 +54,21 @@ def _label_cells(trace: "Trace") -> None:
     """Only the kernel knows which cell a rank's `file:line` stands for."""
     for name, table in trace.tables.items():
         if "site" in table:
-            labels = {}
-            for site in table["site"].unique():
-                file, colon, line = site.rpartition(":")
-                labels[site] = cells.label(file) + colon + line
+            labels = {site: cells.label_site(site) for site in table["site"].unique()}
             trace.tables[name] = table.assign(site=table["site"].replace(labels))
 
 
 class Run(Sequence[Any]):
     """`run[r]` is what rank r returned."""
 
-    def __init__(self, values: list[Any], recording: Recording) -> None:
+    def __init__(self, values: list[Any], traces: TraceCollector) -> None:
         self._values = values
-        self._recording = recording
+        self._traces = traces
 
     @property
     def trace(self) -> "Trace":
         """What `zl.trace` recorded, with all ranks merged."""
-        return self._recording.require()
+        return self._traces.require()
 
     def __getitem__(self, rank: Any) -> Any:
         return self._values[rank]
@@ -97,12 +94,12 @@ class RankError(RuntimeError):
         self.rank = rank
         self.traceback = escape_undecodable(traceback)
         self.exception = exception
-        self._recording = Recording()
+        self._traces = TraceCollector()
 
     @property
     def trace(self) -> "Trace | None":
         """The steps that were traced before the failure."""
-        return self._recording.so_far()
+        return self._traces.so_far()
 
     def _render_traceback_(self) -> list[str]:
         """For IPython: the parent's frames say nothing of what went wrong in a rank."""

@@ -26,8 +26,7 @@ from tqdm import tqdm
 from zmoe_lab import device
 from zmoe_lab.comm.world import FOR_EVER, listen_on_loopback, patient_threads
 from zmoe_lab.events import CollectiveStarted, Event
-from zmoe_lab.ranks.forkserver import kill_group
-from zmoe_lab.ranks.garbage import Collector
+from zmoe_lab.ranks.garbage import GarbageCollector
 from zmoe_lab.ranks.journal import Journal
 from zmoe_lab.ranks.messages import (
     PULSE_SECONDS,
@@ -42,7 +41,7 @@ from zmoe_lab.ranks.messages import (
     Warned,
 )
 from zmoe_lab.ranks.pickling import dumps
-from zmoe_lab.tracing import outbox
+from zmoe_lab.tracing.assembly import outbox
 
 _HERE = os.path.dirname(__file__)
 
@@ -77,7 +76,7 @@ class Worker:
         signal.signal(signal.SIGINT, self.on_interrupt)
         warnings.showwarning = self.on_warning
         threading.Thread(target=self.watch, args=(os.getppid(),), name="zmoe pulse", daemon=True).start()
-        collector = Collector()
+        collector = GarbageCollector()
         with suppress(EOFError, OSError):
             while command := self.channel.recv():
                 self.busy = True
@@ -114,19 +113,19 @@ class Worker:
         accelerator = device.select(pickle.loads(command.device))
         accelerator.collective_hooks.subscribe(self.on_event)
         # The parent sees a hang first. gloo's own limit is for waits inside C++, such as DDP's.
-        patience = FOR_EVER if command.timeout is None else timedelta(seconds=command.timeout + 10)
+        gloo_timeout = FOR_EVER if command.timeout is None else timedelta(seconds=command.timeout + 10)
         store = dist.TCPStore(
             os.environ["MASTER_ADDR"],
             int(os.environ["MASTER_PORT"]),
             size,
             is_master=rank == 0,
-            timeout=max(patience, timedelta(minutes=2)),  # starting is slow on a busy machine
+            timeout=max(gloo_timeout, timedelta(minutes=2)),  # starting is slow on a busy machine
             wait_for_workers=False,
             master_listen_fd=self.store_socket,
         )
         with patient_threads():
             dist.init_process_group(
-                accelerator.backend, store=store, rank=rank, world_size=size, timeout=patience
+                accelerator.backend, store=store, rank=rank, world_size=size, timeout=gloo_timeout
             )
         vars(sys.modules["__main__"]).update(rank=rank, world_size=size, device=accelerator.device)
         outbox.set_sink(lambda chunk: self.send_from_call(Traced(chunk)))
@@ -193,7 +192,7 @@ class Worker:
                     stack = _main_stack()
                     now = time.monotonic(), time.process_time()
                     self.send(Pulse(stack, _is_waiting(stack), self.journal.count, *now))
-        kill_group(self.pid)
+        os.killpg(self.pid, signal.SIGKILL)  # the whole group, so that data loader workers end too
 
 
 def _main_stack() -> tuple[Frame, ...]:

@@ -8,19 +8,22 @@ NaN, -1 or "".
 from collections.abc import Iterable
 
 INT, FLOAT, TEXT, BOOL = "int64", "float64", "str", "bool"
+# The columns of the `memory` table that add up to all that a rank holds.
+MEMORY_KINDS = ("parameters", "gradients", "optimizer", "buffers", "activations")
 
 _WHEN = {"rank": INT, "step": INT}
 _MICRO = {**_WHEN, "micro": INT}
 _SPAN = {"start_us": FLOAT, "end_us": FLOAT}
 
 SCHEMA: dict[str, dict[str, str]] = {
-    # A row per rank and parameter. The rank's optimizer owns flat elements [start, stop).
+    # A row per rank and parameter. `holders` is its data-parallel group, and the rank's optimizer owns
+    # the flat elements [start, stop).
     "parameters": {
         "rank": INT, "parameter": TEXT, "kind": TEXT, "shape": TEXT, "numel": INT, "dtype": TEXT,
         "trainable": BOOL, "holders": TEXT, "start": INT, "stop": INT,
     },
     # A row per rank and optimizer step. `loss` is the mean over the rank's micro-batches. A step is
-    # `unfinished` if the rank stopped inside it, and `thinned` if a long trace let its detail go.
+    # `unfinished` if the rank stopped inside it, and `thinned` if a long trace dropped its detail.
     "steps": {
         **_WHEN, **_SPAN, "loss": FLOAT, "lr": FLOAT, "loss_scale": FLOAT, "skipped": BOOL,
         "unfinished": BOOL, "thinned": BOOL,
@@ -111,6 +114,11 @@ SCHEMA: dict[str, dict[str, str]] = {
     # A row per deliberate change to a parameter's "gradient" or "weights".
     "edits": {**_WHEN, "phase": TEXT, "parameter": TEXT, "what": TEXT},
 }  # fmt: skip
+
+
+def dtype_name(dtype: object) -> str:
+    """A type as a table's cell, such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
 
 
 def rank_text(ranks: Iterable[int]) -> str:

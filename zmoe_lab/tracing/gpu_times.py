@@ -1,4 +1,4 @@
-"""On CUDA, only the profiler can see waits, copies and kernels. It is slow, so it gets the first steps."""
+"""On CUDA, only `torch.profiler` sees waits, copies and kernels. It is slow, so few steps are profiled."""
 
 import json
 import tempfile
@@ -11,7 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from zmoe_lab.tables.data import TraceData
-from zmoe_lab.tracing.chunk import Rows
+from zmoe_lab.tracing.assembly.chunk import StepRows
 from zmoe_lab.tracing.profiler import from_events
 
 PROFILED_STEPS = 8
@@ -35,9 +35,10 @@ class GpuTimes:
         self._start_us = clock()
 
     def own_reads(self) -> AbstractContextManager[Any]:
+        """Mark the probes' reads in the profile, so that they are not blamed on the user's program."""
         return record_function(_OWN_READS) if self._profile is not None else nullcontext()
 
-    def stop(self, rows: Rows) -> None:
+    def stop(self, rows: StepRows) -> None:
         """Add what the profiler saw to the step's rows."""
         running, self._profile = self._profile, None
         if running is not None:
@@ -66,7 +67,9 @@ def without_own_reads(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def add_profile(rows: Rows, seen: TraceData, start_us: float) -> None:
+def add_profile(rows: StepRows, seen: TraceData, start_us: float) -> None:
+    """Add the profile's waits, copies and kernels to a step's rows. The profile began at `start_us`."""
+
     def shifted(table: str) -> list[Any]:
         frame = seen.tables[table]
         moments = {

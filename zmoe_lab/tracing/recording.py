@@ -1,4 +1,4 @@
-"""`trace(engine)`."""
+"""`trace(engine)`, which picks the source for an engine, and the `Recording` that it returns."""
 
 from types import TracebackType
 from typing import Any, Self
@@ -6,10 +6,10 @@ from typing import Any, Self
 import pandas as pd
 
 from zmoe_lab.tables.data import RunInfo
-from zmoe_lab.tracing.builder import merge
+from zmoe_lab.tracing.assembly.builder import merge
 from zmoe_lab.tracing.data import Trace
 from zmoe_lab.tracing.recorder import Recorder
-from zmoe_lab.tracing.source import Source
+from zmoe_lab.tracing.sources.base import Source
 
 DEFAULT_MAX_BYTES = 32 * 2**20
 
@@ -58,20 +58,23 @@ def trace(engine: Any, *, max_bytes: int = DEFAULT_MAX_BYTES) -> Recording:
     """
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, int | float) or not max_bytes > 0:
         raise ValueError(f"max_bytes must be a positive number of bytes, not {max_bytes!r}.")
-    return Recording(Recorder(_source_for(engine), max_bytes))
+    source = _source_for(engine)
+    return Recording(Recorder(source, source.attach, max_bytes))
 
 
 def _source_for(engine: Any) -> Source:
+    """Each source is imported only when its engine turns up. DeepSpeed is known by its class names."""
     ancestors = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(engine).__mro__}
     if ("deepspeed", "PipelineEngine") in ancestors:
         raise TypeError("trace() cannot follow DeepSpeed's pipeline engine: its ranks hold different layers.")
     if ("deepspeed", "DeepSpeedEngine") in ancestors:
-        from zmoe_lab.tracing.deepspeed import DeepSpeedSource
+        from zmoe_lab.tracing.sources.deepspeed import DeepSpeedSource
 
         return DeepSpeedSource(engine)
-    if ("zmoe_lab", "Engine") in ancestors:
-        from zmoe_lab.tracing.native import NativeSource
+    from zmoe_lab.engine import Engine
+    from zmoe_lab.tracing.sources.native import NativeSource
 
+    if isinstance(engine, Engine):
         return NativeSource(engine)
     hint = (
         " That is the whole result of `initialize`: pass its first item." if isinstance(engine, tuple) else ""

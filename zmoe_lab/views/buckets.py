@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from zmoe_lab.events import CONTROL_GROUP
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import rank_list
 from zmoe_lab.tables.words import count
@@ -27,7 +28,7 @@ class Backward:
     micro: int
     flushes: pd.DataFrame
     fills: pd.DataFrame
-    busy: tuple[np.ndarray, np.ndarray]  # when backward was getting on
+    busy: tuple[np.ndarray, np.ndarray]  # the intervals in which backward was computing
     exact: bool  # if not, `busy` is all the time up to the last gradient
 
 
@@ -123,7 +124,8 @@ def _progress(run: Backward, arrived: pd.DataFrame, gone: int) -> str:
 
 def _draw_timeline(sheet: Sheet, at: Selection, run: Backward, upto: int, gone: np.ndarray) -> None:
     flushes = run.flushes
-    # `flush_us` is on the host, which can be far ahead, so only a late one widens the axis.
+    # `flush_us` is the host's time, and the host can run far ahead of the device. So a flush may extend the
+    # axis to the right, but not to the left.
     times = np.r_[run.fills.time_us, flushes.start_us, flushes.end_us, *run.busy]
     times = np.r_[times, np.maximum(flushes.flush_us.max(), np.nanmin(times, initial=np.inf))]
     sheet.title(LEFT, TOP + 2, "Backward, gradient by gradient", "a stripe is one parameter; ▼ is a flush")
@@ -146,7 +148,7 @@ def _draw_timeline(sheet: Sheet, at: Selection, run: Backward, upto: int, gone: 
     )
 
     calls = where(at.rows("collectives"), micro=run.micro, phase="backward")
-    calls = calls[calls.op.isin(["all_to_all", "all_gather"]) & (calls.group != "control")]
+    calls = calls[calls.op.isin(["all_to_all", "all_gather"]) & (calls.group != CONTROL_GROUP)]
     held_up = intervals.outside((calls.start_us, calls.end_us), run.busy)
     plot.stretches(ms(held_up[0]), ms(held_up[1]), plot.top + 5, plot.top + 13, GREY)
 

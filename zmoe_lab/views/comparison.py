@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from zmoe_lab.events import CONTROL_GROUP
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views import footprint, style
 from zmoe_lab.views.lanes import timelines
@@ -105,7 +106,7 @@ def _time(at: Selection) -> Figures:
 
 def _traffic(at: Selection) -> Figures:
     calls, copies = at.rows("collectives"), at.rows("transfers")
-    calls = calls[(calls.group != "control") & (calls.bytes > 0)]
+    calls = calls[(calls.group != CONTROL_GROUP) & (calls.bytes > 0)]
     moved = pd.concat(
         [calls.groupby("op").bytes.sum(), copies[copies.bytes > 0].groupby("direction").bytes.sum()]
     )
@@ -119,7 +120,7 @@ def _answer(
     costs: list[Figures],
     traffic: list[Figures],
 ) -> str:
-    """The first run against the last: what is wrong comes before what is costly."""
+    """The headline, which compares the first run with the last. A fault comes before a cost."""
 
     def pair(values: Sequence[float]) -> tuple[float, float]:
         return values[0], values[-1]

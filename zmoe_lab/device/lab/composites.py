@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend
 
 from zmoe_lab.device.lab.memory import adopt, host_alias, on_lab
 from zmoe_lab.device.lab.operators import aten, run, run_view
+from zmoe_lab.device.lab.rules import mark_as_number
 
 
 def attention(
@@ -79,9 +80,7 @@ def histogram(values: Tensor, *args: Any) -> Tensor:
 
 def scalar_tensor(*args: Any, **kwargs: Any) -> Tensor:
     """torch puts the 0 of `x[mask] = 0` on the device, unless that is CUDA. Remember where it came from."""
-    tensor = run("scalar_tensor", *args, **kwargs)
-    tensor.untyped_storage()._from_number = True
-    return tensor
+    return mark_as_number(run("scalar_tensor", *args, **kwargs))
 
 
 def can_take_data(tensor: Tensor, data: Tensor) -> bool:
@@ -99,7 +98,7 @@ def refuse_sparse(*args: Any, **kwargs: Any) -> None:
     )
 
 
-# These stand above autograd, which needs no formula for them.
+# These are made of differentiable operators and run before autograd, so they need no backward formula.
 DIFFERENTIABLE = {
     "scaled_dot_product_attention": attention,
     "_thnn_fused_lstm_cell": lstm_cell,
@@ -111,7 +110,7 @@ KERNELS = {
     "convolution_backward_overrideable": convolution_backward,
     "histc": histogram,
     "scalar_tensor": scalar_tensor,
-    # The host's has no memory behind it, only a mark that adopting would lose.
+    # The host's result has no memory, only a flag that says "all zeros", which relabelling would lose.
     "_efficientzerotensor": lambda *args, **kwargs: aten.zeros.default(*args, **kwargs),
     "set_": set_empty,
     # Saying no keeps TransformerEncoder off its shortcut through nested tensors.

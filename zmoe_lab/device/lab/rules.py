@@ -13,6 +13,12 @@ def _always(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return True
 
 
+def mark_as_number(tensor: Any) -> Tensor:
+    """Note that torch made this device tensor from a Python number, which CUDA would keep on the host."""
+    tensor.untyped_storage()._from_number = True
+    return tensor
+
+
 def _is_number(value: Tensor) -> bool:
     return hasattr(value.untyped_storage(), "_from_number")
 
@@ -83,7 +89,7 @@ def _attention(query: int, products: int) -> Callable[[Sequence[Any], Any], int]
     return lambda args, result: 2 * products * args[query].numel() * args[query + 1].shape[-2]
 
 
-# Floating-point operations, for the operators that arithmetic can bound.
+# Floating-point operations, for the operators that may be limited by arithmetic instead of memory.
 FLOPS: dict[str, Callable[[Sequence[Any], Any], int]] = {
     "mm": _product(0),
     "bmm": _product(0),

@@ -7,9 +7,9 @@ from typing import Any
 import pandas as pd
 
 from zmoe_lab.tracing.profiler import comms
-from zmoe_lab.tracing.profiler.phases import Calendar
+from zmoe_lab.tracing.profiler.phases import PhaseIndex
 from zmoe_lab.tracing.profiler.sites import locate
-from zmoe_lab.tracing.profiler.spans import Profile, Span
+from zmoe_lab.tracing.profiler.spans import ProfileEvents, Span
 
 SYNCHRONIZE = {f"{api}{what}Synchronize" for api in ("cuda", "hip") for what in ("Stream", "Device", "Event")}
 # On ROCm, `.item()` and `.cpu()` wait inside the copy, and no Synchronize call follows.
@@ -21,10 +21,10 @@ _HIP_DIRECTIONS = {1: "to_device", 2: "to_host"}  # hipMemcpyKind
 Row = dict[str, Any]
 
 
-class Rows:
-    def __init__(self, profile: Profile, groups: dict[str, str]) -> None:
+class ProfileTables:
+    def __init__(self, profile: ProfileEvents, groups: dict[str, str]) -> None:
         self._profile, self._groups = profile, groups
-        self.calendar = Calendar(profile)
+        self.phases = PhaseIndex(profile)
         self._streams = _name_streams(profile.work)
         self._copies = {profile.launch_of(work): work for work in profile.work if work.kind == "copy"}
         self._collectives = [work for work in profile.work if work.is_collective]
@@ -54,8 +54,8 @@ class Rows:
     def tables(self) -> dict[str, pd.DataFrame]:
         kernels = [work for work in self._profile.work if work.kind == "kernel" and not work.is_collective]
         rows = {
-            "steps": self.calendar.step_rows(),
-            "phases": self.calendar.phase_rows(),
+            "steps": self.phases.step_rows(),
+            "phases": self.phases.phase_rows(),
             "syncs": [self._sync(call) for call in self._blocking],
             "collectives": self._collective_rows(),
             "transfers": self._transfer_rows(),
@@ -68,16 +68,15 @@ class Rows:
         items = {
             frame for frame in self._profile.frames if (frame.kind, frame.name) == ("operator", "aten::item")
         }
-        return len(items), len(
-            items.intersection(frame for call in self._blocking for frame in self._stacks[call])
-        )
+        waiting = items.intersection(frame for call in self._blocking for frame in self._stacks[call])
+        return len(items), len(waiting)
 
     def pageable_copy_us(self) -> float:
         """The host's time inside CUDA calls that copy pageable memory, which return only when it is safe."""
         return sum(
             call.duration
             for call, copy in self._copies.items()
-            if call and _holds_the_host(call, copy) and call.name not in BLOCKING_COPIES
+            if call and _blocks_the_host(call, copy) and call.name not in BLOCKING_COPIES
         )
 
     def _in_operator(self, call: Span) -> bool:
@@ -86,7 +85,7 @@ class Rows:
     def _timing(self, work: Span) -> Row:
         launch = self._profile.launch_of(work)
         return {
-            **self.calendar.at((launch or work).start),
+            **self.phases.at((launch or work).start),
             "stream": self._streams.get(work.number("stream"), ""),
             "issue_us": launch.start if launch else nan,
             "start_us": work.start,
@@ -104,7 +103,7 @@ class Rows:
             stream = self._awaited[call].number("stream")
         name = self._streams.get(stream, "") if stream >= 0 else ""
         return {
-            **self.calendar.at(call.start),
+            **self.phases.at(call.start),
             **locate(call, self._stacks[call]),
             "op": call.name,
             "stream": "all" if "Device" in call.name else name,
@@ -118,7 +117,7 @@ class Rows:
         for copy in self._profile.work:
             launch = self._profile.launch_of(copy)
             if copy.kind == "copy" and (direction := _direction(copy, launch)):
-                blocking = copy in awaited or _holds_the_host(launch, copy)
+                blocking = copy in awaited or _blocks_the_host(launch, copy)
                 row = {"direction": direction, "bytes": copy.number("bytes"), "blocking": blocking}
                 rows.append({**self._timing(copy), **row, "site": self._site(launch)})
         return rows
@@ -138,8 +137,8 @@ class Rows:
         return rows
 
 
-def _holds_the_host(launch: Span | None, copy: Span) -> bool:
-    # A small copy from pageable memory is staged at once, and one to it always waits.
+def _blocks_the_host(launch: Span | None, copy: Span) -> bool:
+    # A copy to pageable memory always blocks. A small one from it does not: the driver buffers it.
     return "-> Pageable" in copy.name or bool(
         launch and (launch.name == "cudaMemcpy" or ("Pageable" in copy.name and launch.end > copy.start + 1))
     )

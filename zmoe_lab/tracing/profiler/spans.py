@@ -52,7 +52,7 @@ def whole_number(value: object) -> int:
 
 
 @dataclass
-class Profile:
+class ProfileEvents:
     """Each list is in order of time, which counts from `origin`."""
 
     frames: list[Span] = field(default_factory=list)  # on the host: Python, annotations and operators
@@ -80,15 +80,15 @@ class Profile:
                 if frame.end >= call.start:
                     open_frames[frame.thread].append(frame)
                 frame = next(upcoming, None)
-            # Annotations and Python frames need not nest, so this filters where a stack would pop.
+            # Annotations and Python frames can overlap without nesting, so a stack would not do.
             alive = [other for other in open_frames[call.thread] if other.end >= call.start][-1000:]
             open_frames[call.thread] = alive
             stacks[call] = [other for other in alive if other.end + _ROUNDING_US >= call.end]
         return stacks
 
 
-def sort_events(events: Iterable[Any], source: Path | str) -> Profile:
-    profile = Profile()
+def sort_events(events: Iterable[Any], source: Path | str) -> ProfileEvents:
+    profile = ProfileEvents()
     spans = []
     for index, event in enumerate(events):
         if not isinstance(event, dict) or "ph" not in event:
