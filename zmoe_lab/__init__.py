@@ -1,7 +1,12 @@
 """See and check the inside of sharded training: ZeRO, mixture of experts and offload."""
 
+import sys
 from importlib import import_module
 from typing import Any
+
+from zmoe_lab.moved import MovedModules
+
+sys.meta_path.append(MovedModules())
 
 __version__ = "0.1.0"
 

@@ -25,6 +25,9 @@ class Event:
 class Hooks(list[Callable[[Event], object]]):
     """A list of listeners. A sender tests it first, so that no event is built while nobody listens."""
 
+    # Two senders' lists are never the same one, even while both are empty.
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__  # type: ignore[assignment]
+
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call `callback` with every event from now on. Returns the function that ends this."""
         listener = partial(callback)  # an object of its own, so that one callback can subscribe twice

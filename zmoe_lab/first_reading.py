@@ -5,7 +5,8 @@
 Each rank is a process with its own data, and together they minimise the mean loss of all micro-batches.
 Plain data parallelism (stage 0) keeps everything on every rank. ZeRO leaves a rank only its own chunk of
 the optimizer's state (stage 1), of the gradients too (stage 2), and of the weights too (stage 3).
-Offload moves the optimizer from the GPU to the host. With fewer GPUs than ranks, all of it runs on the CPU.
+Offload moves the optimizer from the GPU to the host. With fewer GPUs than ranks, all of it runs on the CPU,
+so offload shows no effect. `--ep` is the expert-parallel size: how many ranks split the experts between them.
 Comments (1) to (4) follow a gradient as it is divided, summed, clipped and applied.
 """
 
@@ -46,16 +47,14 @@ class MoE(nn.Module):
     def __init__(self, ep_group: ProcessGroup) -> None:
         super().__init__()
         self.ep_group = ep_group
-        self.router = nn.Linear(WIDTH, EXPERTS, bias=False)
-        self.experts = nn.ModuleDict()
+        self.router, self.experts = nn.Linear(WIDTH, EXPERTS, bias=False), nn.ModuleDict()
         for index in range(EXPERTS):  # every rank builds them all, so that all draw the same random numbers
             expert = nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.Tanh(), nn.Linear(2 * WIDTH, WIDTH))
             if index * ep_group.size() // EXPERTS == ep_group.rank():
                 self.experts[str(index)] = expert
 
     def forward(self, x: Tensor) -> Tensor:
-        # The router chooses one expert for each token.
-        score, choice = self.router(x).softmax(dim=1).max(dim=1)
+        score, choice = self.router(x).softmax(dim=1).max(dim=1)  # one expert for each token
 
         # Dispatch: sort the tokens by expert, tell each rank how many are coming, and send them.
         order = choice.argsort()
@@ -82,12 +81,13 @@ class Shard:
     unsharded  | chunk 0 | chunk 1 | chunk 2 | chunk 3 0 0 |   the parameter is a view of this
     sharded              | chunk 1 |                           the weights that rank 1 owns
     master               | chunk 1 |                           the optimizer's copy, on the host if offloaded
-    grad                 | chunk 1 |                           their gradient, summed over the group
+    grad                 | chunk 1 |                           their summed gradient, beside the master
     """
 
     def __init__(self, module: nn.Module, param: Any, dp_group: ProcessGroup, args: Namespace) -> None:
         self.param, self.dp_group, self.stage = param, dp_group, args.stage
         self.chunks, index = (dp_group.size(), dp_group.rank()) if self.stage >= 1 else (1, 0)
+        self.copies = dp_group.size() // self.chunks  # ranks that own the same chunk: all of them at stage 0
         self.unsharded = self.padded(param.detach())
         param.data = self.unsharded[: param.numel()].view_as(param)
         self.sharded = self.unsharded.chunk(self.chunks)[index]
@@ -105,22 +105,22 @@ class Shard:
 
     def after_forward(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
         self.reshard()
-        output.register_hook(lambda _: self.unshard())  # backward gets here just before it needs the weights
+        output.register_hook(lambda _: self.unshard())  # fires just before this module's backward
 
     def padded(self, tensor: Tensor) -> Tensor:
-        return nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % self.chunks))
+        return nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % self.chunks))  # to equal chunks
 
     def unshard(self) -> None:
         self.unsharded.untyped_storage().resize_(self.unsharded.nbytes)
-        dist.all_gather_single(self.unsharded, self.sharded, group=self.dp_group)
+        dist.all_gather_single(self.unsharded, self.sharded, group=self.dp_group)  # = all_gather_into_tensor
 
     def reshard(self) -> None:
         # Autograd holds on to the weights for backward, so `del` would free nothing. Shrinking them does.
         self.unsharded.untyped_storage().resize_(0)
 
     def reduce_grad(self) -> None:
-        # (1) Divide by the number of micro-batches on all ranks. That is right for an expert too: fewer ranks
-        # hold it, but the all-to-all has brought them the gradients of all the other ranks' tokens.
+        # (1) Divide by the number of micro-batches on all ranks, for an expert too. With 4 ranks and ep 2, an
+        # expert on rank 0 got tokens from ranks 0 and 1, and its copy on rank 2 from 2 and 3: all 4 in sum.
         grad = self.padded(self.param.grad) / (dist.get_world_size() * ACCUMULATION_STEPS)
         self.param.grad = None
 
@@ -129,21 +129,21 @@ class Shard:
             dist.all_reduce(grad, group=self.dp_group)
         else:
             chunk = torch.empty_like(self.sharded)
-            dist.reduce_scatter_single(chunk, grad, group=self.dp_group)
+            dist.reduce_scatter_single(chunk, grad, group=self.dp_group)  # = reduce_scatter_tensor
             grad = chunk
-        self.grad = self.grad + grad.to(self.master.device)  # with offload, a copy to the host
+        self.grad = self.grad + grad.to(self.master.device)  # stages 2 and 3 sum the micro-batches here
 
 
 def global_norm(shards: list[Shard]) -> float:
-    # Each element must count once. At stage 0 all ranks of a group own it, so each adds only a fraction.
-    squares = [shard.grad.square().sum() * shard.chunks / shard.dp_group.size() for shard in shards]
+    # All ranks add up the squares of their own chunks, dense or expert. Each element must count once.
+    squares = [shard.grad.square().sum() / shard.copies for shard in shards]
     total = torch.stack(squares).sum().to(shards[0].sharded.device)  # NCCL takes no tensor from the host
     dist.all_reduce(total)
     return total.sqrt().item()
 
 
 def step(shards: list[Shard], optimizer: torch.optim.Optimizer, stage: int) -> None:
-    if stage < 2:  # autograd has added up the micro-batches in `param.grad`, and nothing was sent yet
+    if stage < 2:  # autograd has summed over the micro-batches in `param.grad`, and nothing was sent yet
         for shard in shards:
             shard.reduce_grad()
 
@@ -222,9 +222,9 @@ if __name__ == "__main__":
     parser.add_argument("--stage", type=int, default=0, choices=range(4))
     parser.add_argument("--ep", type=int, default=1, choices=(1, 2, 4), help="ranks that split the experts")
     parser.add_argument("--offload", action="store_true", help="keep the optimizer on the host")
-    args = parser.parse_args()
     # The ranks find each other through a file, and listen on this machine's loopback interface only.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, OMP_NUM_THREADS="1")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(run_rank, (args, folder), args.ranks)

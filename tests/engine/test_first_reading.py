@@ -143,7 +143,7 @@ def test_parity_in_other_layouts(ranks, world, ep, stage):
 
 FAULTS = {  # the stage, the right code, the wrong code, and what the failure says
     "expert divisor": (2, "(dist.get_world_size() *", "(self.dp_group.size() *", r"gradient of 1\.experts"),
-    "norm counts replicas": (0, " * shard.chunks / shard.dp_group.size()", "", "the norm at step 0"),
+    "norm counts replicas": (0, " / shard.copies", "", "the norm at step 0"),
     "lost micro-batch": (2, "self.grad = self.grad + ", "self.grad = ", "the gradient of"),
     "no clipping": (1, ".mul_(factor)", "", "the update of"),
     "stale weights": (1, "stage in (1, 2)", "False", "the gradient of .* at step 1"),
@@ -190,6 +190,8 @@ def test_each_stage_frees_what_it_says(ranks, stage, offload):
     unsharded, sharded = 4 * (experts + dense), 4 * (experts / 2 + dense / 4)
     weights, grads, masters = (sharded if stage >= first else unsharded for first in (3, 2, 1))
     assert printed_bytes(output) == pytest.approx([weights, grads, 3 * masters], rel=0.001)
+    row = " | ".join(f"{nbytes / 1000:.0f} kB" for nbytes in reversed(printed_bytes(output)))
+    assert f"| {stage} | {row} |" in (Path(zl.__file__).parents[1] / "docs" / "architecture.md").read_text()
 
     on_device = weights if offload else weights + grads + 3 * masters
     # On top come one weight, its gradient, that gradient's copies on the way out, and the activations.

@@ -70,7 +70,7 @@ def grid(layouts, turns, **options):
 DEFAULT = [
     *pairwise(),
     *grid([(2, 2)], [("fp32", 3), ("fp32", 1), ("bf16", 3)], device="cpu"),
-    # Some faults need experts that have both several holders and several partners, and offload too.
+    # Some faults need experts with several ranks in both of their groups, and offload too.
     Cell((4, 2), 2, "optimizer", "fp32", 1, SEVERAL),
 ]
 EXHAUSTIVE = [
@@ -99,13 +99,13 @@ def test_parity(ranks, cell):
     assert plain.first.dropped > 0
 
     flushes = harness.of_type(results[0], BucketFlushed)
-    trips = scenario.steps * (cell.accumulation if cell.stage >= 2 else 1)
+    reductions = scenario.steps * (cell.accumulation if cell.stage >= 2 else 1)
     if cell.bucket == ONE_PARAMETER:
         assert all(len(flush.parameters) == 1 for flush in flushes)
     elif cell.bucket == WHOLE_MODEL:
-        assert len(flushes) == 2 * trips  # one dense bucket and one of experts
+        assert len(flushes) == 2 * reductions  # one dense bucket and one of experts
     else:
-        assert len(flushes) > 3 * trips
+        assert len(flushes) > 3 * reductions
         assert max(flush.numel for flush in flushes) <= SEVERAL
         assert sum(flush.numel for flush in flushes) > len(flushes) * SEVERAL / 2, "buckets leave half empty"
     assert "end of backward" not in {flush.reason for flush in flushes}

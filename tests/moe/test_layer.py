@@ -175,7 +175,7 @@ def dispatch_to_stacked_experts():
     weights_TK, experts_TK = tokens_TH[:, :3].softmax(dim=1).topk(2)  # expert 3 gets nothing
 
     dispatcher = Dispatcher(Routing(experts_TK, weights_TK), 4, Layout("expert", 2).ep_group(), "stacked")
-    inputs = dispatcher.dispatch(tokens_TH)
+    inputs = list(dispatcher.dispatch(tokens_TH))
     output = dispatcher.combine([rows @ stacked_EHH[2 * rank + e] for e, rows in enumerate(inputs)])
 
     expected = torch.einsum("th,tkhg,tk->tg", tokens_TH, stacked_EHH[experts_TK], weights_TK)
@@ -239,3 +239,17 @@ def nested(outer, inner):
 @pytest.mark.parametrize(("outer", "inner"), [(2, 1), (1, 2)])
 def test_a_layer_may_be_the_expert_of_another(ranks, outer, inner):
     ranks(2).run(nested, outer, inner)
+
+
+def test_every_inner_module_that_runs_returns_a_tensor_to_a_forward_hook():
+    moe, outputs = layer(), []
+    for module in list(moe.modules())[1:]:
+        module.register_forward_hook(lambda module, args, output: outputs.append(output))
+    moe(tokens(8))
+    assert {type(output) for output in outputs} == {torch.Tensor}
+
+
+def test_a_shallow_copy_has_its_own_settings():
+    moe = layer(capacity_factor=1.0)
+    copy.copy(moe).capacity_factor = 9
+    assert vars(moe)["capacity_factor"] == 1.0

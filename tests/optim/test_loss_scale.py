@@ -57,3 +57,9 @@ def test_every_step_matches_deepspeed(monkeypatch):
             theirs.update_scale(overflow)
             ours.update(overflow)
             assert ours.scale == theirs.cur_scale
+
+
+@pytest.mark.parametrize("wrong", [{"initial": 0}, {"minimum": 0}, {"window": 0}])
+def test_settings_that_would_zero_the_gradient_are_refused(wrong):
+    with pytest.raises(ValueError, match="positive"):
+        LossScaler(**{"initial": 8, "dynamic": True} | wrong)

@@ -302,8 +302,23 @@ def fail_in_the_models_own_code(folder):
     assert torch.equal(norm.running_mean, mean)
 
 
+def interrupt_a_load(folder):
+    def interrupt(event):
+        if isinstance(event, zl.events.WeightsEdited):
+            raise KeyboardInterrupt
+
+    engine = zl.initialize(model=nn.Linear(3, 3), config=harness.config(stage=2))[0]
+    engine.save_checkpoint(folder)
+    engine.backward(engine(torch.ones(2, 3).to(engine.device)).sum())
+    engine.subscribe(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        engine.load_checkpoint(folder)
+    with pytest.raises(RuntimeError, match="no reduced gradient"):  # it belonged to the old weights
+        engine.step()
+
+
 @pytest.mark.parametrize(
-    "scenario", [load_in_inference_mode, save_under_a_wrapper, fail_in_the_models_own_code]
+    "scenario", [load_in_inference_mode, save_under_a_wrapper, fail_in_the_models_own_code, interrupt_a_load]
 )
 def test_less_usual_uses(ranks, tmp_path, scenario):
     ranks(2).run(scenario, tmp_path)

@@ -24,7 +24,7 @@ class Plan:
     """`table` has a row per stage, in bytes per rank, and `figure` draws it."""
 
     _weights: list[Weights]
-    _workload: Workload
+    _job: Workload
     _expert_numel: float
     _token_elements: float
     _chosen_stage: int | None
@@ -32,12 +32,12 @@ class Plan:
 
     @property
     def table(self) -> pd.DataFrame:
-        rows = [self._row(stage, self._workload.ranks) for stage in STAGES]
+        rows = [self._row(stage, self._job.ranks) for stage in STAGES]
         return pd.DataFrame(rows, pd.Index(STAGES, name="stage"))
 
     @property
     def figure(self) -> Picture:
-        ranks, ep_size = self._workload.ranks, self._ep_size
+        ranks, ep_size = self._job.ranks, self._ep_size
         sizes = sorted(
             {ranks, *(ep_size << power for power in range(21) if ep_size << power <= max(4096, ranks))}
         )
@@ -52,11 +52,8 @@ class Plan:
         return max(part.ep_size for part in self._weights)
 
     def _row(self, stage: int, ranks: int) -> dict[str, float]:
-        workload = replace(self._workload, stage=stage, ranks=ranks)
-        state, traffic = (
-            formulas.state_bytes(self._weights, workload),
-            formulas.traffic(self._weights, workload),
-        )
+        job = replace(self._job, stage=stage, ranks=ranks)
+        state, traffic = formulas.state_bytes(self._weights, job), formulas.traffic(self._weights, job)
         token_bytes = self._token_elements * max(self._weights, key=lambda part: part.numel).itemsize
         return {
             **{f"{place}_bytes": sum(state[place, kind] for kind in KINDS) for place in PLACES},
@@ -69,21 +66,18 @@ class Plan:
         }
 
     def _question(self) -> str:
-        workload = self._workload
+        job = self._job
         bits = " and ".join(str(8 * size) for size in sorted({part.itemsize for part in self._weights}))
         offloaded = [
             name
-            for name, on in (
-                ("optimizer", workload.offload_optimizer),
-                ("parameters", workload.offload_param),
-            )
+            for name, on in (("optimizer", job.offload_optimizer), ("parameters", job.offload_param))
             if on
         ]
         facts = [
             f"{_short(sum(part.numel for part in self._weights))} parameters in {bits} bits",
             self._expert_numel and f"{_short(self._expert_numel)} of them in experts at ep {self._ep_size}",
-            count(workload.ranks, "rank"),
-            workload.accumulation_steps > 1 and f"{workload.accumulation_steps} micro-batches a step",
+            count(job.ranks, "rank"),
+            job.accumulation_steps > 1 and f"{job.accumulation_steps} micro-batches a step",
             offloaded and f"{' and '.join(offloaded)} offloaded",
         ]
         return ", ".join(str(fact) for fact in facts if fact)

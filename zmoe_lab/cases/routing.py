@@ -1,6 +1,6 @@
 """Faults in and around the MoE layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ def starve_one_expert(engine: Engine) -> None:
 
 
 class ExpertsThatSkip(Experts):
-    def forward(self, inputs: Sequence[Tensor], layer_name: str) -> list[Tensor]:
+    def run(self, inputs: Iterable[Tensor], layer_name: str) -> list[Tensor]:
         return [expert(rows) if len(rows) else rows for expert, rows in zip(self, inputs, strict=True)]
 
 

@@ -18,7 +18,7 @@ class AllToAll(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, receive: list[int], send: list[int], group: Group, label: str
+        ctx: Any, rows: Tensor, send: list[int], receive: list[int], group: Group, label: str
     ) -> Tensor:
         ctx.receive, ctx.send, ctx.group = receive, send, group
         ctx.number, ctx.label = next(_calls), label
@@ -29,7 +29,7 @@ class AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return AllToAll.apply(grad, ctx.send, ctx.receive, ctx.group, ctx.label), None, None, None, None
+        return AllToAll.apply(grad, ctx.receive, ctx.send, ctx.group, ctx.label), None, None, None, None
 
 
 # The class of its nodes in an autograd graph. Each has the `label` of its call, and a `number` that counts

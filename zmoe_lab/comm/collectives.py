@@ -1,6 +1,6 @@
 """The collectives that the engine uses. All but `broadcast` start at once and finish in `wait`.
 
-A `matrix` has one row per rank of the group.
+A `matrix` has one row per rank of the group. On an accelerator each is one call of `torch.distributed`.
 """
 
 from collections.abc import Callable, Sequence
@@ -72,8 +72,9 @@ def all_to_all(
     return Pending(dist.all_to_all_single(out, rows, list(receive), list(send), group.handle, async_op=True))
 
 
-# gloo's own reduce-scatter is a full all-reduce, and its all-gather makes two needless copies. So for
-# host tensors, the functions below send each row straight to the rank that needs it.
+# The rest only makes runs on the CPU faster, and you can skip it. gloo's own reduce-scatter is a full
+# all-reduce, and its all-gather makes two needless copies. So for host tensors, the functions below send
+# each row straight to the rank that needs it.
 
 
 def _on_host(op: str, method: Callable[..., Any], group: Group, *tensors: Tensor) -> Pending:

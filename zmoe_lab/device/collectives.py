@@ -68,12 +68,12 @@ class Collective:
 
     def size(self, reads: list[Tensor], writes: list[Tensor]) -> tuple[int, int]:
         """Elements and bytes of the whole tensor, the same on every rank unless the split is uneven."""
-        piece = writes if self.op == "scatter" else reads if self.op == "gather" else None
-        whole = piece or (writes if self.op == "all_gather" else reads or writes)
-        copies = self.group.size() if piece else 1
+        chunk = writes if self.op == "scatter" else reads if self.op == "gather" else None
+        counted = chunk or (writes if self.op == "all_gather" else reads or writes)
+        copies = self.group.size() if chunk else 1
         return (
-            copies * sum(tensor.numel() for tensor in whole),
-            copies * sum(tensor.numel() * tensor.element_size() for tensor in whole),
+            copies * sum(tensor.numel() for tensor in counted),
+            copies * sum(tensor.numel() * tensor.element_size() for tensor in counted),
         )
 
     @property
@@ -106,7 +106,7 @@ class Collective:
             issue_us=now_us,
             site=call_site(),
         )
-        for listener in observer.collective_hooks:
+        for listener in tuple(observer.collective_hooks):
             listener(event)
         if not traced:
             return None

@@ -1,4 +1,4 @@
-"""Large buffers that live for a moment, such as a bucket's matrix."""
+"""Large buffers whose old contents do not matter, such as a bucket's matrix."""
 
 import math
 

@@ -1,7 +1,10 @@
-"""The training step. Start reading here: `forward`, `backward` and `step` tell the whole story.
+"""The training step. Start reading here, with `forward`, `backward` and `step`.
 
-The micro-batches that make one optimizer step are called an accumulation window. Calls of `self._guard`
-only look for mistakes in the user's loop, and a first reading can skip them.
+The micro-batches that make one optimizer step are called an accumulation window.
+
+`self.zero` is ZeRO: the `ShardedModel` of zero/model.py, which holds the tensors. `self.parts` has the small
+functions that a user may replace, such as the divisor. You can skip `self._guard`, which looks for mistakes
+in the user's loop, and `_phase` and `_emit`, which inform a tracer.
 """
 
 import math
@@ -57,7 +60,7 @@ class Engine(Checkpointing):
         self._norm: float | None = None
 
         self.zero = shard_model(
-            module, optimizer, settings.zero, settings.types, parts.bucket_rule, accelerator, self.hooks
+            module, optimizer, settings.zero, settings.dtypes, parts.bucket_rule, accelerator, self.hooks
         )
         self.shards = self.zero.shards
         self._meter = MemoryMeter(self.zero)
@@ -78,8 +81,8 @@ class Engine(Checkpointing):
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Add this micro-batch's gradient to the window's. Do not divide the loss yourself.
 
-        With `scale_wrt_gas=False` the micro-batches are summed instead of averaged. Returns the loss's
-        share of the window's objective, as DeepSpeed does.
+        With `scale_wrt_gas=False` the micro-batches are summed instead of averaged. As in DeepSpeed, the
+        result is the loss divided by the accumulation steps. It is only for logging.
         """
         self._guard.before_backward(loss)
         steps = self.settings.accumulation_steps if scale_wrt_gas else 1
@@ -92,7 +95,8 @@ class Engine(Checkpointing):
         self._dropped_at = None
         with self._phase("backward", loss, scale_wrt_gas):
             try:
-                scaled = loss if scale == 1 else loss.float() * scale  # or small gradients would round to 0
+                # In fp16 the loss is scaled up, so that small gradients do not round to 0.
+                scaled = loss if scale == 1 else loss.float() * scale
                 self.zero.backward(scaled, divisor_of, ends_window, retain_graph)
             except BaseException:
                 self._start_window()  # half a backward pass must never reach the optimizer
@@ -129,6 +133,7 @@ class Engine(Checkpointing):
         norm = self._norm = self._global_norm() / scale
         # One non-finite element on any rank spoils the norm on all, so they skip together.
         usable = self._is_usable(norm)
+        # By default `clip_factor` in zero/core/norm.py. The limit is 1 unless the config sets it; 0 is off.
         clip = self.parts.clip(norm, limit) if usable and limit > 0 else 1.0
         self._emit(events.NormComputed, norm, limit, clip, scale)
         self.scaler.update(overflow=not usable)
@@ -142,7 +147,7 @@ class Engine(Checkpointing):
 
     def _global_norm(self) -> float:
         with self.accelerator.label("norm"):
-            # By default `global_norm` in zero/core/norm.py. With offload, the shares wait for the gradients.
+            # By default `global_norm` in zero/core/norm.py, which adds up all ranks' sums of squares.
             norm = self.parts.norm(self.zero.norm_shares(), self.device)
         return float(norm)  # a deliberate wait: the host decides whether to skip
 

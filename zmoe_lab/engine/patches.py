@@ -74,9 +74,8 @@ def _set_grad(param: nn.Parameter, value: Tensor | None) -> None:
 
 def _before_zero_grad(holder: nn.Module | Optimizer, *_: object, **__: object) -> None:
     for engine in awaiting_step():
-        if len(cleared := _with_gradient(engine.zero, parameters_of(holder))) == len(
-            engine.zero.with_gradient
-        ):
+        cleared = _with_gradient(engine.zero, parameters_of(holder))
+        if len(cleared) == len(engine.zero.with_gradient):
             engine.zero_grad()
         elif cleared:
             raise RuntimeError(

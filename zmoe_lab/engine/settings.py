@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zmoe_lab.zero.settings import Types, ZeroSettings
+from zmoe_lab.zero.settings import Dtypes, ZeroSettings
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Settings:
     buffer_dtype: torch.dtype | None = None  # None leaves the model's buffers as they are
 
     @property
-    def types(self) -> Types:
+    def dtypes(self) -> Dtypes:
         accumulates = self.accumulation_steps > 1
-        return Types(
+        return Dtypes(
             self.dtype, self.buffer_dtype, self.communication_dtype, self.accumulation_dtype, accumulates
         )

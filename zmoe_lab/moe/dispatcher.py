@@ -5,7 +5,7 @@ the rank that has that expert, and a second one brings the results back to the s
 Shape suffixes: T tokens, K choices per token, S slots, E experts, H hidden size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -36,12 +36,12 @@ class Dispatcher:
         self._receive = [sum(row) for row in self._arriving]
         self._send = [sum(sizes[start : start + local]) for start in range(0, num_experts, local)]
 
-    def dispatch(self, tokens_TH: Tensor) -> list[Tensor]:
-        """The tokens of the whole group for each local expert. A tensor's length is that expert's count."""
+    def dispatch(self, tokens_TH: Tensor) -> Iterator[Tensor]:
+        """The whole group's tokens for each local expert. They are joined on demand, to save memory."""
         slots_SH = _fill_slots(tokens_TH, self._slots_TK, sum(self._send))
         received = self._all_to_all(slots_SH, self._receive, self._send, "dispatch")
         parts = received.split([size for row in self._arriving for size in row])  # by sender, then by expert
-        return [_join(parts[e :: self._local]) for e in range(self._local)]
+        return (_join(parts[e :: self._local]) for e in range(self._local))
 
     def combine(self, results: Sequence[Tensor]) -> Tensor:
         """Each token's weighted sum of its experts' `results`. A dropped choice adds zero."""
@@ -77,7 +77,7 @@ class Dispatcher:
     def _all_to_all(self, rows: Tensor, receive: list[int], send: list[int], direction: str) -> Tensor:
         if self._ep_group.size == 1:
             return rows
-        return AllToAll.apply(rows, receive, send, self._ep_group, f"{direction} {self._name}")
+        return AllToAll.apply(rows, send, receive, self._ep_group, f"{direction} {self._name}")
 
 
 def _assign_slots(routing: Routing, num_experts: int) -> tuple[Tensor, Tensor, list[int]]:

@@ -1,7 +1,7 @@
 """The experts that live on this rank, named by their index in the whole layer."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,7 +35,7 @@ class Experts(ExpertContainer):
         if ep_size > 1:
             self._spread_inner_layers()
 
-    def forward(self, inputs: Sequence[Tensor], layer_name: str) -> list[Tensor]:
+    def run(self, inputs: Iterable[Tensor], layer_name: str) -> list[Tensor]:
         """Run each local expert on its tokens. One with none runs too, so all ranks build the same graph."""
         return [run_expert(expert, tokens, layer_name) for expert, tokens in zip(self, inputs, strict=True)]
 

@@ -13,9 +13,7 @@ from zmoe_lab.moe import settings
 from zmoe_lab.moe.dispatcher import Dispatcher
 from zmoe_lab.moe.experts import Experts, run_expert
 from zmoe_lab.moe.gate import GateFunction, balance_loss, count_choices
-from zmoe_lab.moe.router import Router, Scorer
-
-_ROUTER_SETTINGS = Router.__dataclass_fields__
+from zmoe_lab.moe.router import Router, route
 
 
 class MoE(nn.Module):
@@ -47,21 +45,14 @@ class MoE(nn.Module):
         settings.check_sizes(hidden_size, expert, num_experts, ep_size, k)
         settings.check_routing(capacity_factor, eval_capacity_factor, min_capacity, noisy_gate_policy)
         self.hidden_size, self.num_experts, self.ep_size = int(hidden_size), int(num_experts), int(ep_size)
+        self.capacity_factor, self.eval_capacity_factor = capacity_factor, eval_capacity_factor
+        self.k, self.min_capacity = int(k), int(min_capacity)
+        self.drop_tokens, self.use_rts = drop_tokens, use_rts
+        self.noisy_gate_policy, self.top2_2nd_expert_sampling = noisy_gate_policy, top2_2nd_expert_sampling
         self.use_residual = use_residual
 
         self.experts = Experts(expert, self.num_experts, self.ep_size)
-        self.gate = Scorer(hidden_size, num_experts, bias=False)
-        self.router = Router(
-            int(k),
-            capacity_factor,
-            eval_capacity_factor,
-            int(min_capacity),
-            noisy_gate_policy,
-            drop_tokens,
-            use_rts,
-            top2_2nd_expert_sampling,
-            gate_function=None,
-        )
+        self.gate = Router(hidden_size, num_experts, bias=False)  # `gate` is DeepSpeed's name for the router
         if use_residual:
             self.mlp = expert
             self.coefficient = nn.Linear(hidden_size, 2)
@@ -69,16 +60,16 @@ class MoE(nn.Module):
 
     def attach(self, name: str, hooks: Hooks, gate_function: GateFunction | None = None) -> None:
         """The engine gives the layer its name, the listeners to report to, and maybe the user's own gate."""
-        self._name, self._hooks, self.router.gate_function = name, hooks, gate_function
+        self._name, self._hooks, self._gate_function = name, hooks, gate_function
 
     def forward(
         self, hidden_states: Tensor, used_token: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         tokens_TH, used_T = self._flatten(hidden_states, used_token)
-        routing, logits_TE, used_TK = self.router(tokens_TH, self.gate, used_T)
+        routing, logits_TE, used_TK = route(tokens_TH, used_T, self.gate, self, self._gate_function)
         ep_group = Layout("expert", self.ep_size).ep_group()
         dispatcher = Dispatcher(routing, self.num_experts, ep_group, self._name)
-        results = self.experts(dispatcher.dispatch(tokens_TH), self._name)
+        results = self.experts.run(dispatcher.dispatch(tokens_TH), self._name)
         output = dispatcher.combine(results).view(hidden_states.shape)
 
         if self.use_residual:
@@ -101,14 +92,6 @@ class MoE(nn.Module):
                 f"{self._name} got {len(tokens_TH)} tokens, but used_token has {used_token.numel()} flags."
             )
         return tokens_TH, None if used_token is None else used_token.flatten().bool()
-
-    def __getattr__(self, name: str) -> Any:
-        """`layer.k`, `layer.capacity_factor` and the router's other settings are read from the router."""
-        return getattr(self.router, name) if name in _ROUTER_SETTINGS else super().__getattr__(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Assigning one of the router's settings changes it in the router."""
-        nn.Module.__setattr__(self.router if name in _ROUTER_SETTINGS else self, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_hooks": Hooks()}  # a copy of the model is not being traced

@@ -20,6 +20,8 @@ class LossScaler:
         consecutive_hysteresis: bool = False,
         minimum: float = 1.0,
     ) -> None:
+        if not (initial > 0 and minimum > 0 and window >= 1):
+            raise ValueError(f"Loss scaling needs positive values, not {initial=}, {minimum=}, {window=}")
         self.scale = float(initial)
         self.dynamic = dynamic
         self.window = window

@@ -166,7 +166,7 @@ class Pruner:
         zeros = self._count_zeros()
         self._rounds.append(Round(step, zeros, thresholds))
         for shard in shards:
-            model.hooks.emit(
+            model.listeners.emit(
                 events.Pruned(shard.name, shard.numel, zeros[shard.name], thresholds[shard.name])
             )
 

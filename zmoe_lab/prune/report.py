@@ -64,8 +64,8 @@ def mask_corners(layers: Sequence[Layer], accelerator: Accelerator) -> dict[str,
     mine = {}
     for layer in layers:
         if (pruned := layer.shard.pruned) is not None:
-            whole = gather_copy(layer.shard, pruned.to(torch.uint8), accelerator)
-            corner = whole.view(layer.dims)[:_CORNER, :_CORNER, 0]
+            full = gather_copy(layer.shard, pruned.to(torch.uint8), accelerator)
+            corner = full.view(layer.dims)[:_CORNER, :_CORNER, 0]
             if layer.shard.group.index == 0:
                 mine[layer.name] = (corner.T if layer.inputs_first else corner).tolist()
     return {

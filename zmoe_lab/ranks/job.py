@@ -85,7 +85,7 @@ class Job:
         elif self._all_stopped():
             return None
         error = failures.explain(self.states)
-        error._traces = self.traces
+        error._recording = self.traces
         self.traces.note_stopped([state.rank for state in self.states if state.stopped_for])
         return error
 

@@ -16,7 +16,7 @@ MAX_SHARE = 0.2  # of the time that drawing may take: the ranks need the cores, 
 
 class LiveDashboard:
     def __init__(self, traces: TraceCollector) -> None:
-        self._traces = traces
+        self._recording = traces
         self._dashboard: Any = None
         self._still: Any = None  # the output that a saved notebook shows
         self._chunks_seen = 0
@@ -25,9 +25,9 @@ class LiveDashboard:
 
     def tick(self) -> None:
         started = time.monotonic()
-        if started < self._next or self._traces.chunks == self._chunks_seen:
+        if started < self._next or self._recording.chunks == self._chunks_seen:
             return
-        self._chunks_seen = self._traces.chunks
+        self._chunks_seen = self._recording.chunks
         self._attempt(self._follow)
         now = time.monotonic()
         self._next = now + max(MIN_SECONDS, (now - started) * (1 / MAX_SHARE - 1))
@@ -37,7 +37,7 @@ class LiveDashboard:
 
     def _attempt(self, show: Callable[["Trace"], None]) -> None:
         try:
-            if not self._broken and (trace := self._traces.so_far()) is not None:
+            if not self._broken and (trace := self._recording.so_far()) is not None:
                 show(trace)
         except Exception as error:  # a failure to draw must not end the training
             self._broken = True

@@ -40,7 +40,7 @@ class Ranks:
     def __init__(self, n: int, device: object = "auto", timeout: float | None = DEFAULT_TIMEOUT) -> None:
         self._world = World(n, device, timeout)
         self._closed = False
-        self._traces = TraceCollector()
+        self._recording = TraceCollector()
         self._world.start()
         if ipython := cells.shell():
             # This drops the magic's hold on earlier ranks, so rerunning a set-up cell leaks no processes.
@@ -66,7 +66,7 @@ class Ranks:
     @property
     def trace(self) -> "Trace":
         """What `zl.trace` has recorded in the cells."""
-        return self._traces.require()
+        return self._recording.require()
 
     def interrupt(self) -> None:
         """From another thread, do to the running call what Ctrl-C does."""
@@ -77,7 +77,7 @@ class Ranks:
         """Start again with fresh processes and no variables."""
         self._world.stop()
         self._closed = False
-        self._traces = TraceCollector()
+        self._recording = TraceCollector()
         self._world.start()
 
     def close(self) -> None:
@@ -124,7 +124,7 @@ class Ranks:
                 )
         if not self._world.running:
             self.restart()
-        traces = TraceCollector() if new_trace else self._traces
+        traces = TraceCollector() if new_trace else self._recording
         try:
             return self._world.call(payload, traces, live=live, keep_ranks=True, ends_trace=new_trace)
         except BaseException as error:

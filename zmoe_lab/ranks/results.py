@@ -50,6 +50,9 @@ class TraceCollector:
         return trace
 
 
+Recording = TraceCollector  # its name in stored pickles of a `Run`
+
+
 def _label_cells(trace: "Trace") -> None:
     """Only the kernel knows which cell a rank's `file:line` stands for."""
     for name, table in trace.tables.items():
@@ -63,12 +66,12 @@ class Run(Sequence[Any]):
 
     def __init__(self, values: list[Any], traces: TraceCollector) -> None:
         self._values = values
-        self._traces = traces
+        self._recording = traces
 
     @property
     def trace(self) -> "Trace":
         """What `zl.trace` recorded, with all ranks merged."""
-        return self._traces.require()
+        return self._recording.require()
 
     def __getitem__(self, rank: Any) -> Any:
         return self._values[rank]
@@ -94,12 +97,12 @@ class RankError(RuntimeError):
         self.rank = rank
         self.traceback = escape_undecodable(traceback)
         self.exception = exception
-        self._traces = TraceCollector()
+        self._recording = TraceCollector()
 
     @property
     def trace(self) -> "Trace | None":
         """The steps that were traced before the failure."""
-        return self._traces.so_far()
+        return self._recording.so_far()
 
     def _render_traceback_(self) -> list[str]:
         """For IPython: the parent's frames say nothing of what went wrong in a rank."""

@@ -118,7 +118,7 @@ def _list_saves(folder: Path) -> list[_Save]:
 
 
 def _remove_replaced(file: Path) -> None:
-    """Whichever rank writes the last part sees the save whole, and removes the others.
+    """Remove older saves. Only the rank that writes the last file of this save finds it complete, and does.
 
     One process at a time does this, or two runs that save at once could each remove the other.
     """

@@ -27,8 +27,8 @@ from zmoe_lab.tracing.probes.sampling import TracedShard, Watchlist
 from zmoe_lab.tracing.probes.timeline import TimelineProbe
 
 
-class Target(ABC):
-    """What the recorder must know about the engine that it follows. A source in `sources/` fills it in."""
+class Source(ABC):
+    """Describes an engine to the recorder, and says when that engine acts. `sources/` has one for each."""
 
     accelerator: Accelerator
     info: RunInfo
@@ -46,6 +46,10 @@ class Target(ABC):
     def memory(self) -> dict[str, dict[str, int]]:
         """Bytes of model state, by place ("device", "host") and kind (the `memory` table's columns)."""
 
+    @abstractmethod
+    def attach(self, recorder: "Recorder") -> None:
+        """Hook into the engine so that it calls `recorder`. Add to `undo` whatever removes the hooks."""
+
 
 @dataclass
 class Claims:
@@ -58,13 +62,12 @@ class Claims:
 
 
 class Recorder:
-    def __init__(self, target: Target, attach: Callable[["Recorder"], None], max_bytes: int) -> None:
-        """Start recording. `attach` hooks into the engine, so that this recorder is called as it acts."""
-        self.target, self._max_bytes = target, max_bytes
+    def __init__(self, source: Source, max_bytes: int) -> None:
+        self.source, self._max_bytes = source, max_bytes
         self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self.info = target.info
+        self.info = source.info
         self.info.world_size = dist.get_world_size() if dist.is_initialized() else 1
-        self.info.ranks, self.info.run_id = [self.rank], _shared_id(target)
+        self.info.ranks, self.info.run_id = [self.rank], _shared_id(source)
         if self.info.device == "cpu":
             why = "The CPU has no device to wait for or copy to."
             if self.info.source == "zmoe_lab":
@@ -80,16 +83,16 @@ class Recorder:
         self._thread = threading.current_thread()
         self._closing = threading.RLock()  # a watchdog may stop the recording from another thread
 
-        watchlist = Watchlist(target.shards)
-        self.timeline = TimelineProbe(target.accelerator, target.memory, target.memory_is_cheap)
+        watchlist = Watchlist(source.shards)
+        self.timeline = TimelineProbe(source.accelerator, source.memory, source.memory_is_cheap)
         self.autograd = AutogradProbe(watchlist)
-        self.optimizer = OptimizerProbe(watchlist, target.fresh)
+        self.optimizer = OptimizerProbe(watchlist, source.fresh)
         self._gpu_times = GpuTimes(enabled=self.info.device == "cuda")
-        self.step = target.step
-        self._saw_all_passes = not target.mid_window  # if not, this step's gradients cannot be checked
+        self.step = source.step
+        self._saw_all_passes = not source.mid_window  # if not, this step's gradients cannot be checked
         self._begin_step()
         try:
-            attach(self)
+            source.attach(self)
         except BaseException:
             self._detach()
             raise
@@ -151,13 +154,13 @@ class Recorder:
 
     def weight(self, averaged: bool) -> float:
         """One micro-batch's share of the objective."""
-        ranks = self.info.world_size if self.target.averages_ranks else 1
+        ranks = self.info.world_size if self.source.averages_ranks else 1
         return 1 / ((ranks or 1) * ((self.info.accumulation_steps or 1) if averaged else 1))
 
     @contextmanager
     def reading(self) -> Iterator[OptimizerProbe]:
         """The optimizer's probe, for a source to read through. These reads stay out of the timeline."""
-        with self.target.accelerator.unobserved(), self._gpu_times.own_reads():
+        with self.source.accelerator.unobserved(), self._gpu_times.own_reads():
             yield self.optimizer
 
     def reduced(self, gradients: Iterable[tuple[TracedShard, Tensor | None]], unscale: float) -> None:
@@ -224,18 +227,18 @@ class Recorder:
                 self.running = False
 
     def _detach(self) -> None:
-        while self.target.undo:
-            self.target.undo.pop()()
+        while self.source.undo:
+            self.source.undo.pop()()
         self.autograd.remove()
 
 
-def _shared_id(target: Target) -> str:
+def _shared_id(source: Source) -> str:
     """A random id that all ranks share. The first rank puts it in the job's store, so none has to wait."""
     mine = secrets.token_hex(8)
-    if target.info.world_size == 1:
+    if source.info.world_size == 1:
         return mine
     store = dist.distributed_c10d._get_default_store()
-    engine = repr((target.info.source, target.info.stage, target.step, [one.shape for one in target.shards]))
+    engine = repr((source.info.source, source.info.stage, source.step, [one.shape for one in source.shards]))
     key = f"zmoe_lab/trace/{hashlib.sha256(engine.encode()).hexdigest()[:16]}"
     turn = store.add(f"{key}/rank/{dist.get_rank()}", 1)  # the same engine may be traced again
     return store.compare_set(f"{key}/{turn}", "", mine).decode()

@@ -8,8 +8,7 @@ import pandas as pd
 from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tracing.assembly.builder import merge
 from zmoe_lab.tracing.data import Trace
-from zmoe_lab.tracing.recorder import Recorder
-from zmoe_lab.tracing.sources.base import Source
+from zmoe_lab.tracing.recorder import Recorder, Source
 
 DEFAULT_MAX_BYTES = 32 * 2**20
 
@@ -58,8 +57,7 @@ def trace(engine: Any, *, max_bytes: int = DEFAULT_MAX_BYTES) -> Recording:
     """
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, int | float) or not max_bytes > 0:
         raise ValueError(f"max_bytes must be a positive number of bytes, not {max_bytes!r}.")
-    source = _source_for(engine)
-    return Recording(Recorder(source, source.attach, max_bytes))
+    return Recording(Recorder(_source_for(engine), max_bytes))
 
 
 def _source_for(engine: Any) -> Source:

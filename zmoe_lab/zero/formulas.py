@@ -120,3 +120,6 @@ def traffic(model: Iterable[Weights], workload: Workload) -> Traffic:
 def token_elements(slots: float, hidden_size: int, ep_size: int, accumulation_steps: int) -> float:
     """What one MoE layer sends per rank and step: its slots, out and back, in forward and in backward."""
     return 4 * accumulation_steps * slots * hidden_size * (ep_size - 1) / ep_size
+
+
+Job = Workload  # its name in stored pickles of a `Plan`

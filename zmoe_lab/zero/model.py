@@ -22,7 +22,7 @@ from zmoe_lab.zero.core.norm import NormShare, local_shares
 from zmoe_lab.zero.core.reducer import BackwardPlan, Reducer
 from zmoe_lab.zero.core.shard import Shard
 from zmoe_lab.zero.core.update import Updater, copy_to_working_weights
-from zmoe_lab.zero.settings import Types, ZeroSettings
+from zmoe_lab.zero.settings import Dtypes, ZeroSettings
 
 owners: WeakValueDictionary[int, "ShardedModel"] = WeakValueDictionary()  # by the parameter's id
 # The model whose engine is running backward, and what its gradients are divided by.
@@ -32,35 +32,42 @@ _in_backward: dict["ShardedModel", Callable[[Shard], float]] = {}
 class ShardedModel:
     def __init__(
         self, module: nn.Module, shards: Iterable[Shard], optimizer: torch.optim.Optimizer | None,
-        settings: ZeroSettings, types: Types, bucket_rule: BucketRule, accelerator: Accelerator,
-        hooks: Hooks,
+        settings: ZeroSettings, dtypes: Dtypes, bucket_rule: BucketRule, accelerator: Accelerator,
+        listeners: Hooks,
     ) -> None:  # fmt: skip
-        self.module, self.settings, self.accelerator, self.hooks = module, settings, accelerator, hooks
+        self.module, self.settings, self.accelerator, self.listeners = (
+            module,
+            settings,
+            accelerator,
+            listeners,
+        )
         self.handles: list[RemovableHandle] = []  # of all our hooks on the module
         self.shards = {shard.name: shard for shard in self._install(shards)}
         self.shard_of = {id(shard.param): shard for shard in self.shards.values()}
         owners.update(dict.fromkeys(self.shard_of, self))
 
-        self.reducer = Reducer(settings, types, accelerator, hooks)
+        self.reducer = Reducer(settings, dtypes, accelerator, listeners)
         self.updater = None if optimizer is None else Updater(optimizer, self.shard_of, settings, accelerator)
         self.trained = [shard for shard in self.shards.values() if shard.master is not None]
-        self.with_gradient: set[Shard] = set()  # the trained ones, less those frozen throughout this window
+        self.with_gradient: set[Shard] = set()  # those that required grad in some micro-batch of this window
         self.loss_scale = 1.0  # what the gradients of this window are still multiplied by
         self._norm_group = groups.everyone("norm")
 
         params = [s.param for s in self.shards.values() if self.updater and s.param.requires_grad]
         gradient_hooks = [param.register_post_accumulate_grad_hook(_on_gradient) for param in params]
         self.handles += gradient_hooks
-        self.changes = Changes(self.shard_of, self.updater, gradient_hooks, hooks, self.wait_for_copies)
+        self.changes = Changes(self.shard_of, self.updater, gradient_hooks, listeners, self.wait_for_copies)
         self.planner = BackwardPlanner(self.trained, self.reducer, self.changes, bucket_rule)
 
     def backward(
         self, loss: Tensor, divisor_of: Callable[[Shard], float], ends_window: bool, retain_graph: bool
     ) -> None:
         """Run backward. Autograd hands each finished gradient to `_on_gradient`, at the end of this file."""
-        # Stages 0 and 1 add a window's micro-batches up on each rank, and reduce only the last one's sum.
+        # Stages 2 and 3 reduce every micro-batch. Stages 0 and 1 add them up on each rank, and reduce the
+        # total during the last one.
         reduces = ends_window or self.settings.sharding.gradients
-        # The plan says which gradients will come, and keeps the ranks from deadlocking.
+        # The plan lists the gradients that will come, so that the reducer knows when a bucket is full. Making
+        # it also keeps the ranks from deadlocking, and the first time it assigns each parameter to a bucket.
         with self._plan_backward(inspect_graph(loss, self.trained)) as plan:
             self.with_gradient.update(shard for shard in self.trained if shard.param.requires_grad)
             self.reducer.begin(plan, reduces)
@@ -71,11 +78,11 @@ class ShardedModel:
                 del _in_backward[self]
         if reduces:
             self.reducer.finish()
-            self.planner.reduce_late_gradients()
+            self.planner.reduce_late_gradients()  # only reentrant activation checkpointing makes any
 
     def norm_shares(self) -> list[NormShare]:
-        """This rank's parts of the squared norm of the reduced gradient."""
-        self.reducer.wait_for_offload()
+        """The sums of squares of this rank's chunks of the reduced gradient."""
+        self.reducer.wait_for_offload()  # with offload, the gradients must have reached the host first
         return local_shares(self.reducer.buckets, self._norm_group)
 
     def update(self, grad_scale: float) -> None:
@@ -92,12 +99,12 @@ class ShardedModel:
         for shard in shards:
             if shard.pruned is not None:
                 shard.mask_and_round()
-                self.hooks.emit(WeightsEdited(shard.name))
+                self.listeners.emit(WeightsEdited(shard.name))
 
     def refresh(self, shards: Sequence[Shard]) -> None:
         """Bring new masters to the working weights of every rank. All ranks must call this together."""
         copy_to_working_weights(shards, self.accelerator)
-        if self.settings.sharding.optimizer_state:
+        if self.settings.sharding.optimizer_state:  # from stage 1 on, a rank has updated only its own chunks
             all_gather_weights(self._to_gather(shards), self.settings.allgather_bucket_size, self.accelerator)
 
     def start_window(self) -> None:
@@ -121,20 +128,20 @@ class ShardedModel:
         self.refresh(shards)
         self.changes.accept(shards, same_on_all_ranks=True)
         for shard in shards:
-            self.hooks.emit(WeightsEdited(shard.name))
+            self.listeners.emit(WeightsEdited(shard.name))
 
     # Stage 3 overrides these. At the other stages the weights are always unsharded, so they do little.
 
     def _install(self, shards: Iterable[Shard]) -> Iterable[Shard]:
-        """Sees each shard as soon as it is made."""
+        """The shards are made one by one, so that stage 3 can free each one's full weights at once."""
         return shards
 
     def forward_pass(self) -> AbstractContextManager[None]:
-        """The model's forward runs inside."""
+        """A context around the model's forward."""
         return nullcontext()
 
     def _plan_backward(self, graph: GraphInfo) -> AbstractContextManager[BackwardPlan]:
-        """Backward runs inside."""
+        """A context around the backward pass, which gives its plan."""
         return self.planner.plan(graph)
 
     def _to_gather(self, updated: Sequence[Shard]) -> Sequence[Shard]:
@@ -163,7 +170,9 @@ def _on_gradient(param: Tensor) -> None:
     # The model is looked up, because a hook that referred to it would keep it alive for ever.
     if (model := owner_of(param)) is None:
         return
-    grad, param._grad = param._grad, None  # this is why `param.grad` is None under ZeRO
+    # This is why `param.grad` is None under ZeRO. `_grad` is the same tensor, without the warning that the
+    # engine gives a user who reads `.grad`.
+    grad, param._grad = param._grad, None
     if not _in_backward:
         raise RuntimeError(
             "Call engine.backward(loss), not loss.backward(): the engine must reduce gradients."

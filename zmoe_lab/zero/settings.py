@@ -29,8 +29,8 @@ class ZeroSettings:
         return STAGES[self.stage]
 
 
-class Types(NamedTuple):
-    """The floating-point types that the config asks for. None means that it does not say."""
+class Dtypes(NamedTuple):
+    """The dtypes that the config asks for. None means that it does not say."""
 
     parameters: torch.dtype | None
     buffers: torch.dtype | None

@@ -15,20 +15,20 @@ from zmoe_lab.zero.core import precision
 from zmoe_lab.zero.core.buckets import BucketRule
 from zmoe_lab.zero.core.shard import Shard, replace_data
 from zmoe_lab.zero.model import ShardedModel, owners
-from zmoe_lab.zero.settings import Types, ZeroSettings
+from zmoe_lab.zero.settings import Dtypes, ZeroSettings
 from zmoe_lab.zero.stage3.model import Stage3Model
 
 
 def shard_model(
-    module: nn.Module, optimizer: torch.optim.Optimizer | None, settings: ZeroSettings, types: Types,
-    bucket_rule: BucketRule, accelerator: Accelerator, hooks: Hooks,
+    module: nn.Module, optimizer: torch.optim.Optimizer | None, settings: ZeroSettings, dtypes: Dtypes,
+    bucket_rule: BucketRule, accelerator: Accelerator, listeners: Hooks,
 ) -> ShardedModel:  # fmt: skip
     accelerator.prepare(module)
-    _place_buffers(module, types, accelerator.device)
-    shards = _shard_parameters(module, types.parameters, settings, accelerator)
+    _place_buffers(module, dtypes, accelerator.device)
+    shards = _shard_parameters(module, dtypes.parameters, settings, accelerator)
     model_class = Stage3Model if settings.sharding.parameters else ShardedModel
-    model = model_class(module, shards, optimizer, settings, types, bucket_rule, accelerator, hooks)
-    model.handles += precision.reconcile_types(module, types.parameters) + watch_loads(module)
+    model = model_class(module, shards, optimizer, settings, dtypes, bucket_rule, accelerator, listeners)
+    model.handles += precision.reconcile_types(module, dtypes.parameters) + watch_loads(module)
     return model
 
 
@@ -46,11 +46,11 @@ def _shard_parameters(
                 yield Shard(name, param, value, layouts[owner], settings, accelerator)
 
 
-def _place_buffers(module: nn.Module, types: Types, device: torch.device) -> None:
+def _place_buffers(module: nn.Module, dtypes: Dtypes, device: torch.device) -> None:
     """Buffers are not sharded. Each rank of a data-parallel group starts from the first one's."""
     placed: dict[Tensor, Tensor] = {}
     for owner, layout in module_layouts(module).items():
-        dtype = types.parameters if precision.has_spectral_norm(owner) else types.buffers
+        dtype = dtypes.parameters if precision.has_spectral_norm(owner) else dtypes.buffers
         for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer not in placed:
                 placed[buffer] = precision.cast(buffer, dtype).to(device).contiguous()

@@ -33,8 +33,8 @@ def get_fp32_state_dict_from_zero_checkpoint(
     try:
         for name, entry in reader.manifest.parameters.items():
             if entry.group is not None or not exclude_frozen_parameters:
-                whole = reader.elements(name, "weights", 0, entry.numel).view(entry.shape)
-                state |= dict.fromkeys([name, *entry.aliases], _widened(whole))
+                full = reader.elements(name, "weights", 0, entry.numel).view(entry.shape)
+                state |= dict.fromkeys([name, *entry.aliases], _widened(full))
         return state | {name: _widened(reader.buffer(name)) for name in reader.manifest.buffers}
     except (KeyError, TypeError, RuntimeError) as error:
         raise CheckpointError(f"{path} does not hold what its manifest says: {error!r}") from error
@@ -79,9 +79,9 @@ def from_engine(
             collectives.all_gather(matrix, ep_group).wait()
         if receives:
             for rank, flat in zip(ep_group.ranks, matrix, strict=True):
-                whole = flat.to("cpu", copy=True).view(tensor.shape)
-                whole = _widened(whole) if in_fp32 else whole
-                state.update(dict.fromkeys(names_by_rank[rank][position], whole))
+                full = flat.to("cpu", copy=True).view(tensor.shape)
+                full = _widened(full) if in_fp32 else full
+                state.update(dict.fromkeys(names_by_rank[rank][position], full))
 
     with torch.no_grad(), engine.accelerator.label("export"):
         for position, shard in enumerate(names):

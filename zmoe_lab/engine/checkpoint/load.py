@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,8 +35,9 @@ class Staged:
 
 @torch.inference_mode(False)  # the optimizer must be able to update what is loaded
 def load(
-    engine: EngineState, root: Path, tag: str | None, strict: bool, wanted: Wanted
-) -> tuple[str | None, dict[str, Any] | None]:
+    engine: EngineState, root: Path, tag: str | None, strict: bool, wanted: Wanted,
+    drop_gradients: Callable[[], None],
+) -> tuple[str | None, dict[str, Any] | None]:  # fmt: skip
     rank = engine.global_rank
     with together(_ACTION):
         path = folder.find(root, tag)
@@ -61,6 +63,7 @@ def load(
         training.rehearse(engine, small, wanted)
 
     _install_buffers(engine, buffers)
+    drop_gradients()  # any that were waiting belong to the old weights
     _install(engine, staged, wanted)
     training.restore(engine, small, wanted)
     return str(path), client_state

@@ -1,7 +1,7 @@
 """The engine's methods for checkpoints. All ranks must call each of them together."""
 
 import os
-from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from zmoe_lab import atomic
@@ -11,9 +11,7 @@ from zmoe_lab.engine.state import EngineState
 
 
 class Checkpointing(EngineState):
-    @abstractmethod
-    def _start_window(self) -> None:
-        """Forget the gradients that have been accumulated."""
+    _start_window: Callable[[], None]  # the engine's, which forgets the gradients accumulated so far
 
     def save_checkpoint(
         self,
@@ -48,10 +46,7 @@ class Checkpointing(EngineState):
             scheduler=load_lr_scheduler_states and not load_module_only and self.lr_scheduler is not None,
         )
         name = None if tag is None else str(tag)
-        path, client_state = load.load(self, atomic.expand(load_dir), name, load_module_strict, wanted)
-        if path is not None:
-            self._start_window()  # gradients that were waiting belong to the old weights
-        return path, client_state
+        return load.load(self, atomic.expand(load_dir), name, load_module_strict, wanted, self._start_window)
 
     def full_state_dict(self, rank: int | None = None) -> dict[str, Any]:
         """The model as one plain fp32 state dict on the host, with every expert.

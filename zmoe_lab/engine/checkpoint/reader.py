@@ -36,9 +36,9 @@ class Reader:
         chunk = max(-(-entry.numel // entry.pieces), 1)
         first = min(start // chunk, entry.pieces - 1)
         result, filled = None, 0
-        for piece in range(first, max(-(-stop // chunk), first + 1)):
-            offset = min(piece * chunk, entry.numel)
-            with self._opened(entry.first + piece * entry.stride) as file:
+        for index in range(first, max(-(-stop // chunk), first + 1)):
+            offset = min(index * chunk, entry.numel)
+            with self._opened(entry.first + index * entry.stride) as file:
                 saved = file.get_tensor(f"{slot}/{name}")
                 if saved.shape != (min(chunk, entry.numel - offset),):
                     raise ValueError(f"its chunk of {name} does not fit the shape {tuple(entry.shape)}")

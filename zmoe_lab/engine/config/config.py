@@ -28,7 +28,7 @@ class Config:
         self.honoured = verdicts.honoured
         self.ignored = verdicts.ignored
         self.unsupported = verdicts.unsupported
-        self._warned = verdicts.warned
+        self._doubts = verdicts.warned
         self._values = verdicts.values
         self._given = self._read_auto(verdicts)
         self.resolved = dict(self._given)
@@ -60,7 +60,7 @@ class Config:
             self.ignored[label] = 'the config does not say "auto" there'
             if key in self._values and _snapshot(self._values[key]) != _snapshot(value):
                 self.ignored[label] = f"the config's own value, {display.show(self._values[key])}, stands"
-                self._warned.append(label)
+                self._doubts.append(label)
         return given
 
     def resolve(self, world_size: int, hidden_size: int | None = None) -> Settings:
@@ -125,8 +125,8 @@ def read_config(
         read = Config(text.load(config), escape_undecodable(str(config)), auto)
     else:
         raise ConfigError(f"A config is a path, a dict or JSON text, not a {type(config).__name__}")
-    already_warned = config._warned if isinstance(config, Config) else []
-    if new := {key: read.ignored[key] for key in read._warned if key not in already_warned}:
+    already_warned = config._doubts if isinstance(config, Config) else []
+    if new := {key: read.ignored[key] for key in read._doubts if key not in already_warned}:
         warnings.warn(f"Ignored in {read._source}:{_listed(new)}", stacklevel=2)
     return read
 

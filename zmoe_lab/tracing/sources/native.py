@@ -7,8 +7,7 @@ from zmoe_lab.moe import MoE
 from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tables.schema import dtype_name
 from zmoe_lab.tracing.probes.sampling import TracedShard
-from zmoe_lab.tracing.recorder import Recorder
-from zmoe_lab.tracing.sources.base import Source
+from zmoe_lab.tracing.recorder import Recorder, Source
 from zmoe_lab.zero.core.shard import Shard
 
 

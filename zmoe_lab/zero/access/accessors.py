@@ -134,7 +134,7 @@ class _Sharded:
             own.copy_(shard.padded(value.detach().float()) * (scale / world.size()))
         else:
             self._grad().copy_(self._chunk_of(value, "gradient") * scale)
-        self._model.hooks.emit(GradientEdited(shard.name))
+        self._model.listeners.emit(GradientEdited(shard.name))
 
     def _is_trained(self) -> bool:
         shard = self._shard
@@ -148,7 +148,7 @@ class _Sharded:
 
     def set_state(self, key: str, value: Tensor) -> None:
         self._state(key).copy_(self._chunk_of(value, key))
-        self._model.hooks.emit(WeightsEdited(self._shard.name))
+        self._model.listeners.emit(WeightsEdited(self._shard.name))
 
     def _grad(self) -> Tensor:
         reducer, name = self._model.reducer, self._shard.name

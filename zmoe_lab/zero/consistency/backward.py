@@ -73,7 +73,7 @@ class BackwardPlanner:
 
     @contextmanager
     def plan(self, graph: GraphInfo, gathers: Sequence[int] = ()) -> Iterator[BackwardPlan]:
-        """Backward runs inside. `gathers` are the node numbers at which stage 3 gathers or frees weights."""
+        """A context around backward. At the node numbers in `gathers`, stage 3 gathers or frees weights."""
         self._changes.run_user_hooks_first()
         graphs_match = self._compare_graphs(graph, gathers)
         if not self._reducer.buckets:

@@ -24,10 +24,10 @@ from zmoe_lab.zero.core.update import Updater
 class Changes:
     def __init__(
         self, shard_of: Mapping[int, Shard], updater: Updater | None, gradient_hooks: list[RemovableHandle],
-        hooks: Hooks, wait_for_copies: Callable[[], None],
+        listeners: Hooks, wait_for_copies: Callable[[], None],
     ) -> None:  # fmt: skip
         self._shard_of, self._updater, self._gradient_hooks = shard_of, updater, gradient_hooks
-        self._hooks, self._wait_for_copies = hooks, wait_for_copies
+        self._listeners, self._wait_for_copies = listeners, wait_for_copies
         self._shards = list(shard_of.values())
         self._trained = [shard for shard in self._shards if shard.master is not None]
         self._frozen = [shard for shard in self._shards if updater and not shard.param.requires_grad]
@@ -121,7 +121,7 @@ class Changes:
             self.accept(edited)
             self._edited.update(shard for shard in edited if shard.state is State.UNSHARDED)
             self._wait_for_copies()
-            edits.absorb(edited, self._hooks)
+            edits.absorb(edited, self._listeners)
 
     def accept(self, shards: Sequence[Shard], same_on_all_ranks: bool = False) -> None:
         """Whatever was done to these parameters in place has been dealt with."""

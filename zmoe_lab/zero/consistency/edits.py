@@ -14,11 +14,11 @@ from zmoe_lab.zero.core.shard import Shard, State
 START_AGAIN = "call initialize again on the model, with a new optimizer"
 
 
-def absorb(edited: Sequence[Shard], hooks: Hooks) -> None:
+def absorb(edited: Sequence[Shard], listeners: Hooks) -> None:
     for shard in edited:
         if shard.state is State.UNSHARDED:
             merge(shard)
-            hooks.emit(WeightsEdited(shard.name))
+            listeners.emit(WeightsEdited(shard.name))
     if lost := [shard.name for shard in edited if shard.state is not State.UNSHARDED]:
         raise RuntimeError(
             f"{lost[0]} was changed in place while ZeRO-3 had it gathered, and the change was dropped "

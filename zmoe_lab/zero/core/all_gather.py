@@ -13,7 +13,7 @@ from zmoe_lab.zero.core.shard import Shard
 _LARGE = 1 << 17
 
 
-def all_gather_weights(shards: Iterable[Shard], batch_size: int, accelerator: Accelerator) -> None:
+def all_gather_weights(shards: Iterable[Shard], max_numel: int, accelerator: Accelerator) -> None:
     """After an update, get the chunks that the other ranks have changed. Small parameters go in batches."""
     batches: dict[object, list[Shard]] = {}
     sizes: dict[object, int] = {}
@@ -22,11 +22,11 @@ def all_gather_weights(shards: Iterable[Shard], batch_size: int, accelerator: Ac
         for shard in shards:
             if shard.num_chunks == 1:
                 continue
-            if shard.numel >= min(_LARGE, batch_size):
+            if shard.numel >= min(_LARGE, max_numel):
                 pending.append(collectives.all_gather(shard.unsharded, shard.group))
                 continue
             key = (shard.layout, shard.dtype)
-            if sizes.get(key, 0) + shard.numel > batch_size:
+            if sizes.get(key, 0) + shard.numel > max_numel:
                 _gather_batch(batches.pop(key))
                 del sizes[key]
             batches.setdefault(key, []).append(shard)

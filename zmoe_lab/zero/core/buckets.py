@@ -7,9 +7,10 @@ is exactly what rank r of the group owns, and a reduce-scatter delivers it:
     to rank 0  |  chunk 0   | chunk 0  |  chunk 0   |
     to rank 1  |  chunk 1   | chunk 1  |  chunk 1   |
 
-Stages 0 and 1 keep this matrix, add a window's micro-batches into it, and reduce it once.
+The result is `reduced`: this rank's row, summed over all ranks and micro-batches. The optimizer reads that.
+
+Stages 0 and 1 keep the matrix, add a window's micro-batches into it, and reduce it once.
 Stages 2 and 3 reduce it after each micro-batch, add this rank's row to `reduced`, and free the matrix.
-With offload, `reduced` is in host memory.
 """
 
 from collections.abc import Callable, Iterable
@@ -20,7 +21,7 @@ from torch import Tensor
 from zmoe_lab.device import Accelerator, Marker
 from zmoe_lab.device.scratch import scratch
 from zmoe_lab.zero.core.shard import Shard
-from zmoe_lab.zero.settings import Types, ZeroSettings
+from zmoe_lab.zero.settings import Dtypes, ZeroSettings
 
 BucketRule = Callable[[int, int, int], bool]
 
@@ -31,7 +32,7 @@ def bucket_rule(filled: int, incoming: int, capacity: int) -> bool:
 
 
 def plan_buckets(shards: Iterable[Shard], capacity: int, rule: BucketRule) -> list[list["Bucket"]]:
-    """Pack `shards`, in order, into one queue of buckets for each data-parallel group and type.
+    """Pack `shards`, in order, into one queue of buckets for each data-parallel group and dtype.
 
     Dense and expert gradients never share a bucket, because different ranks take part in their sums.
     """
@@ -51,7 +52,8 @@ class BucketBuffer:
 
     def __init__(self, bucket: "Bucket", matrix: Tensor) -> None:
         self.bucket, self.matrix = bucket, matrix
-        self.written: set[Shard] = set()  # the other blocks hold old values, which saves zeroing them first
+        # The matrix is not zeroed first, so the first write to each block must overwrite it.
+        self.written: set[Shard] = set()
 
     def add(self, shard: Shard, grad: Tensor, divisor: float) -> None:
         """Copy a gradient in. This is the one place where it is divided."""
@@ -59,7 +61,7 @@ class BucketBuffer:
         grad = shard.padded(grad.to_dense() if grad.is_sparse else grad)
         grad = grad.to(torch.promote_types(grad.dtype, block.dtype))
         if shard in self.written:
-            block.add_(grad, alpha=1 / divisor)
+            block.add_(grad, alpha=1 / divisor)  # stages 0 and 1 sum over the micro-batches here
         else:
             torch.mul(grad, 1 / divisor, out=block)
             self.written.add(shard)
@@ -80,38 +82,40 @@ class Bucket:
         self.rows, self.own_row = first.num_chunks, first.index
         self.columns: dict[Shard, slice] = {}
         self.width = self.numel = 0
-        # In the present accumulation window: whether a reduction has started, and whether one has ended.
-        self.was_sent = self.holds_sum = False
+        self.was_sent = False  # a reduction has started in this accumulation window
+        self.holds_sum = False  # one has also ended, so the next must be added to `reduced`
 
     def append(self, shard: Shard) -> None:
         self.columns[shard] = slice(self.width, self.width + shard.chunk_size)
         self.width += shard.chunk_size
         self.numel += shard.numel
 
-    def allocate(self, settings: ZeroSettings, types: Types, accelerator: Accelerator) -> None:
-        """Make the memory that lasts from backward until the optimizer step."""
+    def allocate(self, settings: ZeroSettings, dtypes: Dtypes, accelerator: Accelerator) -> None:
+        """Make `reduced` and, at stages 0 and 1, `kept_matrix`. They last until the optimizer step."""
         self._accelerator, device = accelerator, accelerator.device
         self._on_host = settings.offload_optimizer and device.type != "cpu"
-        self._sent_dtype = types.communication or self.dtype
+        self._sent_dtype = dtypes.communication or self.dtype
         self.kept_matrix = None
-        if settings.sharding.gradients:
+        if settings.sharding.gradients:  # stages 2 and 3
             # A 16-bit running sum would round once per micro-batch, and one row is cheap to keep in fp32.
-            dtype = types.accumulation or (torch.float32 if types.accumulates else self.dtype)
+            dtype = dtypes.accumulation or (torch.float32 if dtypes.accumulates else self.dtype)
         else:
-            dtype = types.accumulation or self._sent_dtype
+            dtype = dtypes.accumulation or self._sent_dtype
             self.kept_matrix = scratch((self.rows, self.width), dtype, device)
 
-        if self._on_host:
+        if self._on_host:  # offload: the optimizer runs on the host, so its gradients go there
             self.reduced = accelerator.host_empty(self.width, dtype)
-        elif self.kept_matrix is not None:
+        elif self.kept_matrix is not None:  # stages 0 and 1 reduce in place
             self.reduced = self.kept_matrix[self.own_row]
         else:
             self.reduced = scratch((self.width,), dtype, device)
         for shard, columns in self.columns.items():
-            shard.grad = self.reduced[columns]
+            shard.grad = self.reduced[columns]  # a view, through which the sum reaches the optimizer
 
     def new_buffer(self) -> BucketBuffer:
-        # Once the kept matrix has been sent it holds the sum, so a second reduction needs other memory.
+        """Memory for the next reduction's gradients."""
+        # Once the kept matrix has been sent it holds the sum. So a second reduction in the same window, as
+        # for a gradient that a reentrant activation checkpoint delivers late, needs other memory.
         if self.kept_matrix is not None and not self.was_sent:
             return BucketBuffer(self, self.kept_matrix)
         if self.rows == 1 and self._can_overwrite(self._sent_dtype):  # a group of one has nothing to add
@@ -125,6 +129,7 @@ class Bucket:
         return self.reduced if self._can_overwrite(matrix.dtype) else matrix[self.own_row]
 
     def _can_overwrite(self, dtype: torch.dtype) -> bool:
+        """Whether the device may write a sum of this dtype into `reduced`, which saves a copy."""
         return not self.was_sent and not self._on_host and self.reduced.dtype == dtype
 
     def receive(self, row: Tensor) -> Marker | None:
@@ -138,7 +143,7 @@ class Bucket:
                 row = so_far.add_(row)
             return self._accelerator.copy_async(self.reduced, row)
         if adds:
-            self.reduced.add_(row)
+            self.reduced.add_(row)  # stages 2 and 3 sum over the micro-batches here
         elif row is not self.reduced:
             self.reduced.copy_(row)
         return None

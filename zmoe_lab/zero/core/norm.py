@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zmoe_lab.comm import Group, collectives
+from zmoe_lab.comm import Group, collectives, groups
 from zmoe_lab.events import Kind
 from zmoe_lab.optim import squared_norm
 from zmoe_lab.zero.core.buckets import Bucket
@@ -22,7 +22,7 @@ class NormShare:
     copies: int  # how many ranks have these same elements: the whole group at stage 0, otherwise 1
     holders: tuple[int, ...]  # the ranks of these parameters' data-parallel group
     group: dist.ProcessGroup | None  # that group; None if this rank is alone in it
-    world: Group  # all ranks
+    world: Group | None = None  # all ranks; the engine fills it in
 
 
 Norm = Callable[[Sequence[NormShare], torch.device], Tensor]
@@ -33,7 +33,7 @@ def global_norm(shares: Sequence[NormShare], device: torch.device) -> Tensor:
     """The norm of the whole model's gradient, with each element counted once."""
     mine = torch.stack([share.squared / share.copies for share in shares]).sum()
     total = mine.to(device, non_blocking=True)  # NCCL takes no host tensor
-    collectives.all_reduce(total, shares[0].world).wait()
+    collectives.all_reduce(total, shares[0].world or groups.everyone("norm")).wait()
     return total.sqrt()
 
 

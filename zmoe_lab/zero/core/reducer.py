@@ -1,7 +1,8 @@
-"""Sum gradients over the ranks while backward is still running.
+"""Sum gradients over the ranks, a bucket at a time.
 
-A gradient is added to its bucket. A full bucket is flushed, which starts its collective. Later the reducer
-waits for that, and the bucket receives the sum.
+A gradient is added to its bucket. A full bucket is flushed, which starts its collective. Then the reducer
+waits for that, and the bucket receives the sum. With `overlap_comm` it puts the wait off, so that backward
+goes on while the bucket travels.
 
 Ranks match collectives by their order. So all ranks have the same queues of buckets, and a bucket is never
 flushed before those ahead of it in its queue.
@@ -18,7 +19,7 @@ from zmoe_lab.device import Accelerator, Marker
 from zmoe_lab.events import BucketFilled, BucketFlushed, Hooks
 from zmoe_lab.zero.core.buckets import Bucket, BucketBuffer
 from zmoe_lab.zero.core.shard import Shard
-from zmoe_lab.zero.settings import Types, ZeroSettings
+from zmoe_lab.zero.settings import Dtypes, ZeroSettings
 
 Divisor = Callable[[int, int, int, bool], float]
 
@@ -49,8 +50,15 @@ class Reduction(NamedTuple):
 
 
 class Reducer:
-    def __init__(self, settings: ZeroSettings, types: Types, accelerator: Accelerator, hooks: Hooks) -> None:
-        self.settings, self._types, self.accelerator, self._hooks = settings, types, accelerator, hooks
+    def __init__(
+        self, settings: ZeroSettings, dtypes: Dtypes, accelerator: Accelerator, listeners: Hooks
+    ) -> None:
+        self.settings, self._dtypes, self.accelerator, self._listeners = (
+            settings,
+            dtypes,
+            accelerator,
+            listeners,
+        )
         self.buckets: list[Bucket] = []  # planned in the first backward pass
         self.filling: dict[Bucket, BucketBuffer] = {}
         self._in_flight: deque[Reduction] = deque()
@@ -63,7 +71,7 @@ class Reducer:
         self.buckets = sorted((bucket for queue in queues for bucket in queue), key=lambda b: b.number)
         self._bucket_of = {shard: bucket for bucket in self.buckets for shard in bucket.columns}
         for bucket in self.buckets:
-            bucket.allocate(self.settings, self._types, self.accelerator)
+            bucket.allocate(self.settings, self._dtypes, self.accelerator)
 
     def begin(self, plan: BackwardPlan, reduces: bool) -> None:
         """Start a backward pass. Unless it `reduces`, its gradients only add up in their buckets."""
@@ -78,8 +86,8 @@ class Reducer:
         self._buffer_of(bucket).add(shard, grad, divisor)
         self.missing[bucket].discard(shard)
         self.arrived.add(shard)
-        if self._hooks:
-            self._hooks.emit(BucketFilled(bucket.number, bucket.kind, shard.name, shard.numel))
+        if self._listeners:
+            self._listeners.emit(BucketFilled(bucket.number, bucket.kind, shard.name, shard.numel))
         if self._plan.flush_when_full:
             self.flush_in_order(lambda bucket: not self.missing[bucket])
 
@@ -91,8 +99,8 @@ class Reducer:
 
     def flush(self, bucket: Bucket, reason: str) -> None:
         self._buffer_of(bucket).zero_unwritten(bucket.columns)
-        if self._hooks:
-            self._hooks.emit(self._describe(bucket, reason))
+        if self._listeners:
+            self._listeners.emit(self._describe(bucket, reason))
         self._in_flight.append(self._reduce(self.filling.pop(bucket)))
         bucket.was_sent = True
 
@@ -105,7 +113,7 @@ class Reducer:
         """This is the one place where gradients are summed over the ranks."""
         bucket, matrix = buffer.bucket, buffer.matrix
         with self.accelerator.label(f"bucket {bucket.number}"):
-            if not self.settings.sharding.optimizer_state:  # every rank updates everything
+            if not self.settings.sharding.optimizer_state:  # stage 0: every rank updates everything
                 return Reduction(buffer, matrix[0], collectives.all_reduce(matrix[0], bucket.group))
             row = bucket.destination(matrix)
             return Reduction(buffer, row, collectives.reduce_scatter(row, matrix, bucket.group))

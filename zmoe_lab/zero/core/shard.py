@@ -8,7 +8,8 @@ data-parallel group. On rank 1 of 4:
     master               | chunk 1 |                           the same in fp32, which the optimizer updates
     grad                 | chunk 1 |                           its gradient, summed over the group
 
-At stage 0 nothing is cut: there is one chunk, and every rank owns it.
+At stage 0 nothing is cut: there is one chunk, and every rank owns it. In fp32 without offload, `master` is
+`sharded` itself, so the optimizer writes straight into the working weights.
 """
 
 import enum
@@ -25,11 +26,15 @@ class State(enum.Enum):
     """Below stage 3, a parameter is always UNSHARDED."""
 
     UNSHARDED = enum.auto()  # `unsharded` has memory, and every chunk in it is current
-    IN_FLIGHT = enum.auto()  # its all-gather has started, and `param` is a placeholder until that is awaited
+    # `unsharded` has memory, but `param` is a placeholder until its all-gather is awaited. That may have
+    # ended long ago, if the weights were kept for another use.
+    IN_FLIGHT = enum.auto()
     SHARDED = enum.auto()  # `unsharded` has no memory, so only `sharded` exists
 
 
 class Shard:
+    """A parameter and this rank's chunk of it. `shape` and `numel` are those of the full parameter."""
+
     def __init__(
         self, name: str, param: nn.Parameter, value: Tensor, layout: Layout, settings: ZeroSettings,
         accelerator: Accelerator,
@@ -37,7 +42,8 @@ class Shard:
         """Take over `param`. All ranks of its group start from the `value` of the first one."""
         self.name, self.param, self.layout, self.kind = name, param, layout, layout.kind
         self.shape, self.numel, self.dtype = value.shape, value.numel(), value.dtype
-        # Both have the same ranks. `comm/groups.py` says why weights and gradients each need their own.
+        # Two process groups of the same ranks: one gathers weights, and one reduces gradients.
+        # `comm/groups.py` says why each needs its own.
         self.group, self.bucket_group = layout.dp_group("gathers"), layout.dp_group("buckets")
 
         sharding = settings.sharding
@@ -81,6 +87,8 @@ class Shard:
     def unpadded(self, matrix: Tensor) -> Tensor:
         """The reverse of `padded`, as a view."""
         return matrix.view(-1)[: self.numel].view(self.shape)
+
+    # The rest serves the accessors, checkpoints, pruning and stage 3. A plain step does not need it.
 
     @property
     def weights(self) -> Tensor:

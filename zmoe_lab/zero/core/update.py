@@ -40,16 +40,16 @@ class Updater:
                 optimizer.state.pop(shard.param, None)
 
     def _make_master(self, shard: Shard) -> Tensor:
-        def beside_the_optimizer(dtype: torch.dtype) -> Tensor:
-            """`shard.sharded` itself if it has that place and type, and otherwise a copy."""
+        def chunk_as(dtype: torch.dtype) -> Tensor:
+            """The chunk in this dtype, where the optimizer runs. It is a copy only if it has to be."""
             on_cpu = self._on_host or self._accelerator.device.type == "cpu"
             if (shard.sharded.is_cpu, shard.dtype) == (on_cpu, dtype):
                 return shard.sharded
             return copy_of(shard.sharded, dtype, self._on_host, self._accelerator)
 
-        master = self.masters[shard] = shard.master = beside_the_optimizer(torch.float32)
+        master = self.masters[shard] = shard.master = chunk_as(torch.float32)
         if shard.dtype != torch.float32:
-            shard.rounded = beside_the_optimizer(shard.dtype)
+            shard.rounded = chunk_as(shard.dtype)
         for key, value in self.optimizer.state.pop(shard.param, {}).items():  # Adagrad starts with some
             if isinstance(value, Tensor) and key != "step" and value.shape == shard.shape:
                 value = shard.padded(value)[shard.index].to(master, copy=True)

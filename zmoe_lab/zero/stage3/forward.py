@@ -26,7 +26,7 @@ from zmoe_lab.zero.stage3.placeholder import ReleasedParameterError
 class ForwardHooks:
     def __init__(self, model: ShardedModel) -> None:
         self._model = model  # the module's hooks thereby keep its shards alive, even without the engine
-        gatherer = Gatherer(model.accelerator, model.hooks, self._on_use)
+        gatherer = Gatherer(model.accelerator, model.listeners, self._on_use)
         self.coordinator = ParameterCoordinator(model.settings, gatherer)
         self.order = ExecutionOrder()
         self._calls: list[ModuleCall] = []  # the modules that are running, outermost first
@@ -86,6 +86,8 @@ class ForwardHooks:
             self._last_used[call.name] = self._prediction.used
             self.coordinator.reshard_unused(kept_too=False)
 
+    # The rest handles special cases: interrupts, activation checkpointing, the user's gathers and mistakes.
+
     def end_open_calls(self) -> None:
         """After a KeyboardInterrupt, torch does not run the hooks that would have ended them."""
         while self._calls:
@@ -93,7 +95,7 @@ class ForwardHooks:
 
     @contextmanager
     def recomputing(self, recomputed: list[Shard]) -> Iterator[None]:
-        """Backward runs inside. Modules that are called now add their parameters to `recomputed`."""
+        """A context around backward. Modules that are called in it add their parameters to `recomputed`."""
         self._recomputed = recomputed
         try:
             yield

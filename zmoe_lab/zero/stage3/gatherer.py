@@ -28,9 +28,9 @@ class Gatherer:
     """Moves parameters between their three states. The coordinator decides when."""
 
     def __init__(
-        self, accelerator: Accelerator, hooks: Hooks, on_use: Callable[[nn.Parameter], object]
+        self, accelerator: Accelerator, listeners: Hooks, on_use: Callable[[nn.Parameter], object]
     ) -> None:
-        self._accelerator, self._hooks, self._on_use = accelerator, hooks, on_use
+        self._accelerator, self._listeners, self._on_use = accelerator, listeners, on_use
         self._in_flight: dict[Shard, collectives.Pending] = {}
         self.live: dict[Shard, None] = {}  # an ordered set: those that have memory
         self.live_numel = self.live_bytes = 0
@@ -49,8 +49,8 @@ class Gatherer:
         shard.state = State.IN_FLIGHT
         self.live[shard] = None
         self._count(shard, +1)
-        if self._hooks:
-            self._hooks.emit(ParameterGathered(shard.name, shard.numel, prefetch))
+        if self._listeners:
+            self._listeners.emit(ParameterGathered(shard.name, shard.numel, prefetch))
 
     @_as_ordinary_tensors
     def wait(self, shard: Shard) -> None:
@@ -77,8 +77,8 @@ class Gatherer:
         self._free(shard)
         del self.live[shard]
         self._count(shard, -1)
-        if self._hooks:
-            self._hooks.emit(ParameterReleased(shard.name, shard.numel))
+        if self._listeners:
+            self._listeners.emit(ParameterReleased(shard.name, shard.numel))
 
     def free_at_start(self, shard: Shard) -> None:
         """Release a new shard's full weights, which no gather made and so were never counted as live."""
@@ -86,9 +86,8 @@ class Gatherer:
         self._free(shard)
 
     def _hide(self, shard: Shard) -> None:
-        if (
-            shard.is_detached
-        ):  # forward assigned `.data`, which is dropped here; `edits.absorb` will report that
+        # If forward assigned `.data`, that is dropped here. Mark it, so that `edits.absorb` reports it.
+        if shard.is_detached:
             torch.autograd.graph.increment_version(shard.param)
         placeholder.hide(shard.param, shard.name, self._on_use)
 

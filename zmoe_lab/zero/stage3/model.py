@@ -1,9 +1,11 @@
 """Stage 3: a rank keeps only its chunk of the weights, and gathers the rest while a module needs them.
 
+Gradients go exactly as at stage 2. This file only connects the following ones to `ShardedModel`:
+
 forward.py      hooks that unshard a module's parameters before its call, and reshard them after it
-backward.py     does the same during backward, by going through the recorded calls in reverse
 coordinator.py  decides what to gather, prefetch, keep and free
-gatherer.py     carries that out
+gatherer.py     carries that out, with the all-gather itself
+backward.py     unshards and reshards during backward, by going through the recorded calls in reverse
 placeholder.py  what a parameter is in the meantime; `views.py` protects views of it
 """
 
@@ -43,12 +45,13 @@ class Stage3Model(ShardedModel):
             self.planner.plan(graph, gathers.node_numbers) as plan,
             self._forward.recomputing(gathers.recomputed),
         ):
+            # The plan allows waiting only if the graphs match, and a checkpoint hides part of them.
             gathers.checks_ranks = bool(graph.checkpoints) or not plan.may_wait
             yield plan
             gathers.finish()
 
     def _to_gather(self, updated: Sequence[Shard]) -> Sequence[Shard]:
-        """The others are gathered when they are next used, so any old copy of them must go."""
+        """The persistent ones and those in use. The rest wait for their next use, so old copies must go."""
         self.coordinator.reshard_unused(kept_too=True)
         in_use = [shard for shard in updated if self.coordinator.is_in_use(shard)]
         for shard in in_use:

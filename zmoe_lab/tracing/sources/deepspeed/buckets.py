@@ -20,7 +20,7 @@ class BucketWatcher:
 
     def __init__(self, engine: Any, recorder: Recorder, patches: Patches) -> None:
         self._engine, self._recorder = engine, recorder
-        self._shards = {id(shard.param): shard for shard in recorder.target.shards}
+        self._shards = {id(shard.param): shard for shard in recorder.source.shards}
         self._waiting: dict[Any, list[TracedShard]] = {}  # the open buckets, by communication dtype
         self._filling = False
         self._number = 0
@@ -52,13 +52,13 @@ class BucketWatcher:
     def _around_flush(self, flush: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         label = f"bucket {self._number}"
         self._leaving(next((one for one in (*args, *kwargs.values()) if isinstance(one, torch.dtype)), None))
-        with self._recorder.target.accelerator.label(label):
+        with self._recorder.source.accelerator.label(label):
             return flush(*args, **kwargs)
 
     def _around_all_reduce(self, reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         label = f"bucket {self._number}"
         self._packed(*args, **kwargs)
-        with self._recorder.target.accelerator.label(label):
+        with self._recorder.source.accelerator.label(label):
             return reduce(*args, **kwargs)
 
     def _on_entered(self, param: torch.Tensor, *_: object) -> None:

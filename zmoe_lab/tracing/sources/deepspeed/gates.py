@@ -17,7 +17,7 @@ def watch_gates(engine: Any, recorder: Recorder, patches: Patches) -> None:
         patches.lack("routing", "the experts are not in a `deepspeed.moe` layer")
     for name, layer in layers:
         observer = partial(_on_gate, recorder, name.removesuffix(".deepspeed_moe"), layer)
-        recorder.target.undo.append(
+        recorder.source.undo.append(
             layer.gate.register_forward_hook(patches.guarded("routing", observer)).remove
         )
 

@@ -114,7 +114,7 @@ def _stage_3(wrapper: Any, by_param: dict[int, TracedShard]) -> Iterator[TracedS
         for param in params:
             shard, size = by_param[id(param)], param.ds_tensor.ds_numel
             if size != -(-shard.numel // len(shard.dp_ranks)):
-                raise LookupError(f"{shard.name} is not cut evenly over its {len(shard.dp_ranks)} holders")
+                raise LookupError(f"{shard.name} is not cut evenly over its {len(shard.dp_ranks)} ranks")
             yield _sharded(shard, master, 0, size, offset, shard.dp_ranks)
             offset += size
 

@@ -17,8 +17,7 @@ from zmoe_lab.events import GradientEdited, Phase, PhaseEnded, PhaseStarted
 from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tables.schema import dtype_name
 from zmoe_lab.tracing.probes.sampling import TracedShard
-from zmoe_lab.tracing.recorder import Recorder
-from zmoe_lab.tracing.sources.base import Source
+from zmoe_lab.tracing.recorder import Recorder, Source
 from zmoe_lab.tracing.sources.deepspeed import layout
 from zmoe_lab.tracing.sources.deepspeed.buckets import BucketWatcher
 from zmoe_lab.tracing.sources.deepspeed.gates import watch_gates
