@@ -1,6 +1,6 @@
 """Faults in and around the MoE layer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -52,8 +52,8 @@ def starve_one_expert(engine: Engine) -> None:
 
 
 class ExpertsThatSkip(Experts):
-    def run(self, inputs: Iterable[Tensor], layer_name: str) -> list[Tensor]:
-        return [expert(rows) if len(rows) else rows for expert, rows in zip(self, inputs, strict=True)]
+    def run(self, inputs: Iterable[Tensor], layer_name: str) -> Iterator[Tensor]:
+        return (expert(rows) if len(rows) else rows for expert, rows in zip(self, inputs, strict=True))
 
 
 def skip_idle_experts(engine: Engine) -> None:

@@ -3,8 +3,9 @@
 The micro-batches that make one optimizer step are called an accumulation window.
 
 `self.zero` is ZeRO: the `ShardedModel` of zero/model.py, which holds the tensors. `self.parts` has the small
-functions that a user may replace, such as the divisor. You can skip `self._guard`, which looks for mistakes
-in the user's loop, and `_phase` and `_emit`, which inform a tracer.
+functions that a user may replace, such as the divisor. An `accelerator` wraps the device: its `backward` is
+`loss.backward()`, and its `label` names work for a tracer. You can skip `self._guard`, which looks for
+mistakes in the user's loop, and `_phase` and `_emit`, which inform a tracer.
 """
 
 import math

@@ -2,10 +2,11 @@
 
 A rank lines its tokens up in S slots, expert after expert. An all-to-all takes each expert's slots to
 the rank that has that expert, and a second one brings the results back to the same slots.
+The experts' inputs and results are iterators, so that one expert's temporary tensors exist at a time.
 Shape suffixes: T tokens, K choices per token, S slots, E experts, H hidden size.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -37,17 +38,15 @@ class Dispatcher:
         self._send = [sum(sizes[start : start + local]) for start in range(0, num_experts, local)]
 
     def dispatch(self, tokens_TH: Tensor) -> Iterator[Tensor]:
-        """The whole group's tokens for each local expert. They are joined on demand, to save memory."""
+        """The whole group's tokens for each local expert."""
         slots_SH = _fill_slots(tokens_TH, self._slots_TK, sum(self._send))
         received = self._all_to_all(slots_SH, self._receive, self._send, "dispatch")
         parts = received.split([size for row in self._arriving for size in row])  # by sender, then by expert
         return (_join(parts[e :: self._local]) for e in range(self._local))
 
-    def combine(self, results: Sequence[Tensor]) -> Tensor:
+    def combine(self, results: Iterable[Tensor]) -> Tensor:
         """Each token's weighted sum of its experts' `results`. A dropped choice adds zero."""
-        parts = [result.split([row[e] for row in self._arriving]) for e, result in enumerate(results)]
-        by_sender = _join([part for of_sender in zip(*parts, strict=True) for part in of_sender])
-        results_SH = self._all_to_all(by_sender, self._send, self._receive, "combine")
+        results_SH = self._all_to_all(self._by_sender(results), self._send, self._receive, "combine")
         results_TKH = _rows_or_zero(results_SH, self._slots_TK.flatten()).unflatten(0, self._slots_TK.shape)
         return (results_TKH * self._routing.weights_TK[..., None]).sum(dim=1).to(results_SH.dtype)
 
@@ -64,12 +63,18 @@ class Dispatcher:
         token_bytes = tokens_TH.shape[1] * tokens_TH.element_size()
         hooks.emit(Routed(self._name, tokens, k, capacity, routed_E, kept_E, ranks, token_bytes, training))
 
+    def _by_sender(self, results: Iterable[Tensor]) -> Tensor:
+        """The local experts' results, in the order in which their tokens arrived."""
+        parts = [result.split([row[e] for row in self._arriving]) for e, result in enumerate(results)]
+        return _join([part for of_sender in zip(*parts, strict=True) for part in of_sender])
+
     def _all_gather_sizes(self, sizes: list[int]) -> list[list[int]]:
         """Ranks may have different numbers of tokens, so each must learn how many slots will arrive."""
         if self._ep_group.size == 1:
             return [sizes]
         (firsts,) = control.gather_at(f"calls the MoE layer {self._name}", sizes[0])
-        # With a capacity, a rank has equally many slots for every expert, so that one message was enough.
+        # With a capacity, all of a rank's sizes are equal, so its first tells us the rest. With none
+        # ("dropless" routing), we need them all.
         dropless = self._routing.capacity is None
         rows = control.all_gather_ints(sizes) if dropless else [[size] * len(sizes) for size in firsts]
         return [rows[rank] for rank in self._ep_group.ranks]

@@ -35,9 +35,9 @@ class Experts(ExpertContainer):
         if ep_size > 1:
             self._spread_inner_layers()
 
-    def run(self, inputs: Iterable[Tensor], layer_name: str) -> list[Tensor]:
+    def run(self, inputs: Iterable[Tensor], layer_name: str) -> Iterator[Tensor]:
         """Run each local expert on its tokens. One with none runs too, so all ranks build the same graph."""
-        return [run_expert(expert, tokens, layer_name) for expert, tokens in zip(self, inputs, strict=True)]
+        return (run_expert(expert, tokens, layer_name) for expert, tokens in zip(self, inputs, strict=True))
 
     def _spread_inner_layers(self) -> None:
         """An MoE layer inside an expert lives only on the ranks that hold that expert."""

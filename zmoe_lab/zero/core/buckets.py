@@ -91,7 +91,7 @@ class Bucket:
         self.numel += shard.numel
 
     def allocate(self, settings: ZeroSettings, dtypes: Dtypes, accelerator: Accelerator) -> None:
-        """Make `reduced` and, at stages 0 and 1, `kept_matrix`. They last until the optimizer step."""
+        """Make `reduced` and, at stages 0 and 1, `kept_matrix`. Every later window reuses them."""
         self._accelerator, device = accelerator, accelerator.device
         self._on_host = settings.offload_optimizer and device.type != "cpu"
         self._sent_dtype = dtypes.communication or self.dtype
@@ -133,7 +133,11 @@ class Bucket:
         return not self.was_sent and not self._on_host and self.reduced.dtype == dtype
 
     def receive(self, row: Tensor) -> Marker | None:
-        """Add a finished reduction to the window's sum. With offload, returns its copy to the host."""
+        """Add a finished reduction to the window's sum.
+
+        With offload it returns a marker for the end of the copy to the host. A marker's `wait` holds back the
+        device, and its `synchronize` the host.
+        """
         adds, self.holds_sum = self.holds_sum, True
         if self._on_host:
             row = row.to(self.reduced.dtype)

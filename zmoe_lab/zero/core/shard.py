@@ -26,8 +26,8 @@ class State(enum.Enum):
     """Below stage 3, a parameter is always UNSHARDED."""
 
     UNSHARDED = enum.auto()  # `unsharded` has memory, and every chunk in it is current
-    # `unsharded` has memory, but `param` is a placeholder until its all-gather is awaited. That may have
-    # ended long ago, if the weights were kept for another use.
+    # The weights are arriving, or are being kept for another use. Until a module asks for them, `param` is
+    # an empty placeholder.
     IN_FLIGHT = enum.auto()
     SHARDED = enum.auto()  # `unsharded` has no memory, so only `sharded` exists
 
@@ -88,12 +88,12 @@ class Shard:
         """The reverse of `padded`, as a view."""
         return matrix.view(-1)[: self.numel].view(self.shape)
 
-    # The rest serves the accessors, checkpoints, pruning and stage 3. A plain step does not need it.
-
     @property
     def weights(self) -> Tensor:
         """The most exact copy of this rank's chunk."""
         return self.sharded if self.master is None else self.master
+
+    # You can skip the rest, which is for editing weights and for noticing the user's edits.
 
     def write(self, chunk: Tensor) -> None:
         """Set this rank's chunk, as an update would. `ShardedModel.refresh` must follow."""

@@ -80,6 +80,8 @@ class BackwardGathers:
         self._passed = self._gathered = 0  # how far backward has come in `_boundaries` and in `_needed`
         self._open: list[ModuleCall] = []
 
+        # `graph.nodes` is in backward's order. Hook the first node that runs after each boundary. Where
+        # several boundaries share a node, the highest count stays in the dict, and passes them all.
         due = {_nodes_from(graph, number): count for count, number in enumerate(self.node_numbers, start=1)}
         self._handles = [
             graph.nodes[position].register_prehook(partial(self._advance, count))

@@ -48,7 +48,7 @@ class ParameterCoordinator:
     def reshard(
         self, shards: Sequence[Shard], reuse_distance: float = float("inf"), spare_views: bool = False
     ) -> None:
-        """End one `unshard`. `reuse_distance` is how many elements are used before these are again."""
+        """End one `unshard`. The model will use `reuse_distance` elements before it needs `shards` again."""
         self._users.subtract(shards)
         for shard in shards:
             if self._users[shard] or shard.state is not State.UNSHARDED:
