@@ -40,13 +40,13 @@ class Dispatcher:
     def dispatch(self, tokens_TH: Tensor) -> Iterator[Tensor]:
         """The whole group's tokens for each local expert."""
         slots_SH = _fill_slots(tokens_TH, self._slots_TK, sum(self._send))
-        received = self._all_to_all(slots_SH, self._receive, self._send, "dispatch")
+        received = self._all_to_all(slots_SH, self._send, self._receive, "dispatch")
         parts = received.split([size for row in self._arriving for size in row])  # by sender, then by expert
         return (_join(parts[e :: self._local]) for e in range(self._local))
 
     def combine(self, results: Iterable[Tensor]) -> Tensor:
         """Each token's weighted sum of its experts' `results`. A dropped choice adds zero."""
-        results_SH = self._all_to_all(self._by_sender(results), self._send, self._receive, "combine")
+        results_SH = self._all_to_all(self._by_sender(results), self._receive, self._send, "combine")
         results_TKH = _rows_or_zero(results_SH, self._slots_TK.flatten()).unflatten(0, self._slots_TK.shape)
         return (results_TKH * self._routing.weights_TK[..., None]).sum(dim=1).to(results_SH.dtype)
 
@@ -79,7 +79,7 @@ class Dispatcher:
         rows = control.all_gather_ints(sizes) if dropless else [[size] * len(sizes) for size in firsts]
         return [rows[rank] for rank in self._ep_group.ranks]
 
-    def _all_to_all(self, rows: Tensor, receive: list[int], send: list[int], direction: str) -> Tensor:
+    def _all_to_all(self, rows: Tensor, send: list[int], receive: list[int], direction: str) -> Tensor:
         if self._ep_group.size == 1:
             return rows
         return AllToAll.apply(rows, send, receive, self._ep_group, f"{direction} {self._name}")

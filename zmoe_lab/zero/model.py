@@ -35,12 +35,8 @@ class ShardedModel:
         settings: ZeroSettings, dtypes: Dtypes, bucket_rule: BucketRule, accelerator: Accelerator,
         listeners: Hooks,
     ) -> None:  # fmt: skip
-        self.module, self.settings, self.accelerator, self.listeners = (
-            module,
-            settings,
-            accelerator,
-            listeners,
-        )
+        self.module, self.settings = module, settings
+        self.accelerator, self.listeners = accelerator, listeners
         self.handles: list[RemovableHandle] = []  # of all our hooks on the module
         self.shards = {shard.name: shard for shard in self._install(shards)}
         self.shard_of = {id(shard.param): shard for shard in self.shards.values()}

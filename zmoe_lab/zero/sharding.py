@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from zmoe_lab.comm import collectives
-from zmoe_lab.comm.layout import module_layouts
+from zmoe_lab.comm.layout import Layout, module_layouts
 from zmoe_lab.device import Accelerator
 from zmoe_lab.events import Hooks
 from zmoe_lab.zero.access import construction
@@ -24,8 +24,9 @@ def shard_model(
     bucket_rule: BucketRule, accelerator: Accelerator, listeners: Hooks,
 ) -> ShardedModel:  # fmt: skip
     accelerator.prepare(module)
-    _place_buffers(module, dtypes, accelerator.device)
-    shards = _shard_parameters(module, dtypes.parameters, settings, accelerator)
+    layouts = module_layouts(module)
+    _place_buffers(layouts, dtypes, accelerator.device)
+    shards = _shard_parameters(module, layouts, dtypes.parameters, settings, accelerator)
     model_class = Stage3Model if settings.sharding.parameters else ShardedModel
     model = model_class(module, shards, optimizer, settings, dtypes, bucket_rule, accelerator, listeners)
     model.handles += precision.reconcile_types(module, dtypes.parameters) + watch_loads(module)
@@ -33,10 +34,11 @@ def shard_model(
 
 
 def _shard_parameters(
-    module: nn.Module, dtype: torch.dtype | None, settings: ZeroSettings, accelerator: Accelerator
-) -> Iterator[Shard]:
+    module: nn.Module, layouts: dict[nn.Module, Layout], dtype: torch.dtype | None, settings: ZeroSettings,
+    accelerator: Accelerator,
+) -> Iterator[Shard]:  # fmt: skip
     """One at a time, so that stage 3 can free each before the next comes to the device."""
-    layouts, seen = module_layouts(module), set()
+    seen = set()
     for prefix, owner in module.named_modules():
         for name, param in owner.named_parameters(prefix, recurse=False):
             if id(param) not in seen:  # a tied parameter has one shard, under its first name
@@ -46,10 +48,10 @@ def _shard_parameters(
                 yield Shard(name, param, value, layouts[owner], settings, accelerator)
 
 
-def _place_buffers(module: nn.Module, dtypes: Dtypes, device: torch.device) -> None:
+def _place_buffers(layouts: dict[nn.Module, Layout], dtypes: Dtypes, device: torch.device) -> None:
     """Buffers are not sharded. Each rank of a data-parallel group starts from the first one's."""
     placed: dict[Tensor, Tensor] = {}
-    for owner, layout in module_layouts(module).items():
+    for owner, layout in layouts.items():
         dtype = dtypes.parameters if precision.has_spectral_norm(owner) else dtypes.buffers
         for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer not in placed:

@@ -55,9 +55,8 @@ _WHAT_IS_SHARDED = (
 def state_bytes(answer: bench.Answer) -> Iterator[Trial]:
     for ranks in (4, 2):
         for stage, (yours, held) in enumerate(bench.run(_bytes, answer, ranks=ranks)[0]):
-            hint = (
-                "" if math.isclose(yours, held, rel_tol=0.02) else _WHAT_IS_SHARDED[stage]
-            )  # 2% is for padding
+            # The 2% allows for padding.
+            hint = "" if math.isclose(yours, held, rel_tol=0.02) else _WHAT_IS_SHARDED[stage]
             if stage == 0 and bench.close(yours / held, 12 / 16, 0.02):
                 hint = "4 bytes a parameter are missing: the optimizer's fp32 master weight."
             yield Trial(

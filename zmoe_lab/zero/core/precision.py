@@ -50,8 +50,10 @@ def wider_buffers(model: nn.Module, dtype: torch.dtype | None) -> list[str]:
 
 def reconcile_types(model: nn.Module, dtype: torch.dtype | None) -> list[RemovableHandle]:
     """Hooks that keep torch's own layers working where fp32 buffers meet 16-bit weights."""
+    if not wider_buffers(model, dtype):
+        return []
     handles = []
-    for layer in model.modules() if wider_buffers(model, dtype) else ():
+    for layer in model.modules():
         if isinstance(layer, _ONE_TYPE_LAYERS) and type(layer).forward.__module__.startswith("torch."):
             handles.append(layer.register_forward_pre_hook(_cast_to_weights, with_kwargs=True))
         elif isinstance(layer, _NormBase) and getattr(layer.running_mean, "dtype", None) == torch.float32:

@@ -53,12 +53,8 @@ class Reducer:
     def __init__(
         self, settings: ZeroSettings, dtypes: Dtypes, accelerator: Accelerator, listeners: Hooks
     ) -> None:
-        self.settings, self._dtypes, self.accelerator, self._listeners = (
-            settings,
-            dtypes,
-            accelerator,
-            listeners,
-        )
+        self.settings, self._dtypes = settings, dtypes
+        self.accelerator, self._listeners = accelerator, listeners
         self.buckets: list[Bucket] = []  # planned in the first backward pass
         self.filling: dict[Bucket, BucketBuffer] = {}
         self._in_flight: deque[Reduction] = deque()

@@ -51,7 +51,7 @@ class Updater:
         if shard.dtype != torch.float32:
             shard.rounded = chunk_as(shard.dtype)
         for key, value in self.optimizer.state.pop(shard.param, {}).items():  # Adagrad starts with some
-            if isinstance(value, Tensor) and key != "step" and value.shape == shard.shape:
+            if _is_per_element(key, value, shard.shape):
                 value = shard.padded(value)[shard.index].to(master, copy=True)
             self.optimizer.state[master][key] = value
         return master
@@ -87,13 +87,15 @@ class Updater:
             torch._foreach_copy_(list(rounded.values()), list(rounded))
 
     def chunked_state(self, shard: Shard) -> dict[str, Tensor]:
-        """The optimizer's state that has a value per element: the moments, but not the step count."""
+        """The optimizer's state that has a value per element of this rank's chunk."""
         master = self.masters[shard]
-        return {
-            key: value
-            for key, value in self.optimizer.state.get(master, {}).items()
-            if isinstance(value, Tensor) and key != "step" and value.shape == master.shape
-        }
+        state = self.optimizer.state.get(master, {})
+        return {key: value for key, value in state.items() if _is_per_element(key, value, master.shape)}
+
+
+def _is_per_element(key: str, value: object, shape: torch.Size) -> bool:
+    """True of Adam's moments. The step count is not, although it has the shape of a scalar parameter."""
+    return isinstance(value, Tensor) and key != "step" and value.shape == shape
 
 
 def copy_to_working_weights(shards: Sequence[Shard], accelerator: Accelerator) -> None:
