@@ -47,6 +47,7 @@ _HOMES = {
     "trace": "tracing",
     "load_trace": "tracing",
     "Trace": "tracing",
+    "TraceCallback": "tracing.trainer",
     "TraceError": "tables",
     "diagnose": "checks",
     "compare": "views",

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 
 Kind = Literal["dense", "expert"]
 Phase = Literal["forward", "backward", "step"]
@@ -53,6 +53,7 @@ class PhaseStarted(Event):
     micro: int  # the micro-batch within the window
     loss: Tensor | None = None  # for "backward": the loss as the user gave it
     averaged: bool = True  # for "backward": False if the user asked for micro-batches to be summed
+    inputs: object = None  # for "forward": the model's arguments
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,6 +154,29 @@ class Routed(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class DispatchStarted(Event):
+    """An MoE layer hands its tokens to the dispatcher, also when activation checkpointing repeats it."""
+
+    layer: str
+    tokens: Tensor  # [tokens, hidden], in the autograd graph
+    choices: Tensor  # [tokens, k] the experts that the router chose
+    weights: Tensor  # [tokens, k]
+    kept: Tensor  # [tokens, k] False for padding and for dropped choices
+    capacity: int | None  # an expert takes only this many of its kept choices, in the tokens' order
+    experts: dict[int, nn.Module]  # this rank's, by their index in the whole layer
+    expert_ranks: tuple[int, ...]  # the rank that serves each expert to this rank
+    router_input: Tensor | None = None  # the view of `tokens` that the router took, if it took one
+
+
+@dataclass(frozen=True, slots=True)
+class DispatchEnded(Event):
+    """The experts' results are back, and summed for each token."""
+
+    layer: str
+    output: Tensor
+
+
+@dataclass(frozen=True, slots=True)
 class Pruned(Event):
     """One layer's mask changed."""
 
@@ -171,7 +195,7 @@ class HostWaited(Event):
     stream: str  # what it waited for: "compute", "comm", "copy" or "all"
     start_us: float
     duration_us: float
-    site: str  # "path:line" of the nearest frame outside torch and the device package
+    site: str  # "path:line" of the line that waited; in backward, of the operator's forward call
     code: str  # that line's text
 
 
@@ -213,6 +237,8 @@ class CollectiveStarted(Event):
     device: str
     issue_us: float
     site: str
+    backend: str = ""  # the group's, by device, such as "cpu:gloo,cuda:nccl"
+    module: str = ""  # the innermost module that the rank is in
 
 
 @dataclass(frozen=True, slots=True)

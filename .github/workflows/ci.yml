@@ -31,5 +31,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: pip install --editable ".[test]" "torch==2.14.*"
+      - run: pip install --editable ".[test]"
       - run: python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile

@@ -125,7 +125,8 @@ course.source("step")
 # zl.cases.run(mystery.case.name)             # read the true story, and see the run mended
 # ```
 #
-# `zl.cases.gallery()` lists every case with its source, including those that crash or hang.
+# `zl.cases.gallery()` lists every case with its source, including those that are never a mystery: the ones that
+# crash or hang, and the mistakes in a user's own model or loop.
 #
 # ## What to keep
 #

@@ -131,7 +131,7 @@ def measured(ranks):
     return on
 
 
-@pytest.mark.parametrize("N", [2, 4, pytest.param(8, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("N", [2, *(pytest.param(N, marks=pytest.mark.exhaustive) for N in (4, 8))])
 def test_the_engine_matches_the_zero_paper(measured, N):
     memory = [16 * P, 4 * P + 12 * P / N, 2 * P + 14 * P / N, 16 * P / N]
     traffic = [2 * P, 2 * P, 2 * P, 3 * P]

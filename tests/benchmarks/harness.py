@@ -5,6 +5,7 @@ import platform
 import random
 import statistics
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,26 +32,36 @@ class Timing:
 
     def speedup_over(self, other):
         """The median of the rounds' ratios, in which a slow spell of the machine cancels out."""
-        return statistics.median(
-            theirs / ours for ours, theirs in zip(self.samples, other.samples, strict=True)
-        )
+        return statistics.median(self._ratios(other))
+
+    def speedup_interval(self, other):
+        """The 95% confidence interval of `speedup_over`, which is a median."""
+        ratios = sorted(self._ratios(other))
+        # Each ratio falls below the true median with a chance of one half, so their count is binomial.
+        deviation = len(ratios) ** 0.5 / 2
+        outside = max(0, int(len(ratios) / 2 - 1.96 * deviation) - 1)
+        return ratios[outside], ratios[-1 - outside]
+
+    def _ratios(self, other):
+        return [theirs / ours for ours, theirs in zip(self.samples, other.samples, strict=True)]
 
 
-def interleave(contenders, rounds=15, warmup=2, before=lambda: None):
+def interleave(contenders, rounds=15, warmup=2, before=lambda: None, around=nullcontext):
     """Calls each function of {name: function} once a round, and returns {name: Timing}.
 
     The order is shuffled, the same way in every process, so that nobody always inherits the same cache.
-    `before` runs untimed ahead of each call: a barrier, for example.
+    `before` runs untimed ahead of each call: a barrier, for example. So does the context `around(name)`.
     """
     timings = {name: Timing([]) for name in contenders}
     shuffler = random.Random(0)
     for index in range(warmup + rounds):
         for name in shuffler.sample(list(contenders), len(contenders)):
-            before()
-            start = time.perf_counter()
-            contenders[name]()
-            if index >= warmup:
-                timings[name].samples.append(time.perf_counter() - start)
+            with around(name):
+                before()
+                start = time.perf_counter()
+                contenders[name]()
+                if index >= warmup:
+                    timings[name].samples.append(time.perf_counter() - start)
     return timings
 
 

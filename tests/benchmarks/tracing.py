@@ -1,6 +1,7 @@
 """What tracing costs a step, and how traces, `diagnose` and MoE dispatch grow with ten times the work."""
 
 import argparse
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -12,16 +13,26 @@ from tests.benchmarks import harness, trainers
 from zmoe_lab.models import GPT, GPTConfig
 from zmoe_lab.models.gpt import FeedForward
 
+STEPS = 3  # in each timing
+# As many parameter tensors and buckets as the compute-bound model, with next to nothing to compute.
+TINY = trainers.Workload("Tiny", width=16, sequences=1, context=8, bucket=2000)
 
-def overhead(build, rounds):
+
+def overhead(build, work, rounds):
+    """Some of a recording's hooks are the whole process's, so it is stopped before each untraced step."""
     torch.set_num_threads(1)
-    steps = {name: build(trainers.COMPUTE_BOUND, trainers.Mode(2)) for name in ("never", "stopped", "on")}
-    with zl.trace(steps["stopped"].engine):
-        steps["stopped"]()
-    with zl.trace(steps["on"].engine) as recording:
-        timings = harness.interleave(steps, rounds, before=dist.barrier)
-    assert len(recording.steps) > rounds
-    return timings
+    step = build(work)
+
+    @contextmanager
+    def around(name):
+        optimizer = getattr(step, "optimizer", None)
+        with zl.trace(step.engine, optimizer=optimizer) if name == "traced" else nullcontext() as recording:
+            step()  # not timed: only a recording's first step looks for schedulers and idle parameters
+            yield
+        assert recording is None or len(recording.steps) == 1 + STEPS
+
+    steps = dict.fromkeys(("untraced", "traced"), lambda: [step() for _ in range(STEPS)])
+    return harness.interleave(steps, rounds, warmup=1, before=dist.barrier, around=around)
 
 
 def traced(steps, layers):
@@ -53,14 +64,32 @@ def growth():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=25)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--only", help="time only the trainer whose name has this in it")
+    options = parser.parse_args()
+    rounds = options.rounds
     peers.deepspeed_path()
     print(harness.machine())
-    for name, build in (("zmoe_lab", trainers.ours), ("DeepSpeed", trainers.deepspeed)):
-        timings = zl.launch(overhead, build, rounds, ranks=2, device="cpu", timeout=None)[0]
-        harness.report(f"Tracing {name}, compute-bound, stage 2", timings, "never")
-        harness.verdict("Speed while traced", timings["on"].speedup_over(timings["never"]), 0.952)
-    growth()
+    builds = {
+        "zmoe_lab at stage 2": partial(trainers.ours, mode=trainers.Mode(2)),
+        "DeepSpeed at stage 2": partial(trainers.deepspeed, mode=trainers.Mode(2)),
+        "DDP": trainers.ddp,
+        "FSDP2": trainers.fsdp2,
+    }
+    for name, build in builds.items():
+        if options.only and options.only not in name:
+            continue
+        timings, tiny = (
+            zl.launch(overhead, build, work, rounds, ranks=2, device="cpu", timeout=None)[0]
+            for work in (trainers.COMPUTE_BOUND, TINY)
+        )
+        harness.report(f"Tracing {name}, {STEPS} compute-bound steps", timings, "untraced")
+        harness.verdict("Speed while traced", timings["traced"].speedup_over(timings["untraced"]), 0.952)
+        low, high = timings["traced"].speedup_interval(timings["untraced"])
+        print(f"95% confidence interval: {low:.3f}× to {high:.3f}×")
+        added = (tiny["traced"].median - tiny["untraced"].median) / STEPS
+        print(f"Added to a step of a tiny model: {added * 1e3:.0f} ms")
+    if not options.only:
+        growth()
 
 
 if __name__ == "__main__":

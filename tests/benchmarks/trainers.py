@@ -117,6 +117,7 @@ def _torch_step(model, loss):
         optimizer.step()
         optimizer.zero_grad()
 
+    step.engine, step.optimizer = model, optimizer
     return step
 
 

@@ -5,13 +5,23 @@ import pytest
 import zmoe_lab as zl
 from zmoe_lab.cases.catalog import CASES
 
-BY_DEFAULT = {"5150", "1492", "7580"}  # a wrong number, pruning and a hang
+BY_DEFAULT = {"5150", "1492"}  # a wrong number, and pruning
 BUGS = [
     pytest.param(name, marks=() if name in BY_DEFAULT else pytest.mark.exhaustive)
     for name, case in CASES.items()
     if case.check
 ]
 ONLY_SLOW = {"5578", "7418"}
+# What may be deliberate is no error. Each finding must also give the cause or the measure of its mistake.
+IN_THE_SCRIPT = {
+    "26221": ("warning", "use_reentrant=False"),
+    "1408": ("warning", "to the loss that has no gradient"),
+    "93": ("warning", "DistributedSampler"),
+    "210": ("warning", "moves 3 times per update"),
+    "6170": ("warning", "4 times too small"),
+    "115": ("warning", "Adam starts with no moments"),
+    "2206": ("note", "from 28 to 112 labels"),
+}
 
 
 def reloaded(trace, folder):
@@ -26,7 +36,9 @@ def test_the_leading_finding_names_the_bug(name, tmp_path):
     leading = report.findings[0]
     assert leading.check == case.check, report
     assert case.first_step <= leading.step <= case.first_step + 1
-    assert leading.severity == ("warning" if name in ONLY_SLOW else "error")
+    severity, words = IN_THE_SCRIPT.get(name, ("warning" if name in ONLY_SLOW else "error", ""))
+    assert leading.severity == severity
+    assert words in leading.message
     assert len(report.errors) <= 1, report
     assert bool(result.error) == (case.ending != "finishes")
 
@@ -35,6 +47,11 @@ def test_the_leading_finding_names_the_bug(name, tmp_path):
     assert healthy.checks[case.check].status == "passed"
     assert case.url in result._repr_html_()
 
+    if name in IN_THE_SCRIPT:
+        assert len(report.findings) == 1, report
+        assert not healthy.findings, healthy
+        # The mistake changes the training, and not only the report.
+        assert result.broken.steps.loss.tolist() != result.fixed.steps.loss.tolist()
     if name in ONLY_SLOW:
         assert result.broken.steps.loss.tolist() == pytest.approx(result.fixed.steps.loss.tolist(), rel=1e-6)
         assert result.broken.steps.end_us.max() > result.fixed.steps.end_us.max()
@@ -54,7 +71,7 @@ def test_only_the_kind_of_decay_changes_what_the_optimizers_do():
 
 
 def test_the_gallery_and_an_unknown_name():
-    assert len(zl.cases.gallery()) == 22
+    assert len(zl.cases.gallery()) == 29
     with pytest.raises(ValueError, match=r"no case 1.*4957"):
         zl.cases.run(1)
 

@@ -79,7 +79,7 @@ def test_a_lone_wait_that_fills_a_profiled_step_is_noted():
 
 def test_diagnose_runs_every_check_that_has_a_file():
     files = {file.stem for file in (REPO / "zmoe_lab" / "checks").glob("*/*.py")}
-    assert files - {"__init__", "common"} == set(CHECKS)
+    assert files - {"__init__", "common", "adam"} == set(CHECKS)
 
 
 def test_the_manual_lists_every_check_table_and_column():

@@ -25,6 +25,7 @@ def lessons(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.exhaustive
 def test_the_demo_learns_and_uses_its_experts(tmp_path, capsys):
     out, saved = tmp_path / "demo.html", tmp_path / "trace"
     assert main(["demo", "--steps=15", "--device=lab", f"--out={out}", f"--save-trace={saved}"]) == 0

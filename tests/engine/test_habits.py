@@ -16,11 +16,10 @@ from tests.engine import habits, harness
 from tests.engine.habits import HABITS
 
 # Only with offload on `lab` is an fp32 master a tensor apart from the working weights.
-PLACES = [(0, "", "cpu"), (1, "", "cpu"), (2, "optimizer", None), (3, "", "cpu")]
-PLACES += [
-    pytest.param(stage, offload, None, marks=pytest.mark.exhaustive)
-    for stage, offload in [(0, "optimizer"), (1, "optimizer"), (3, "optimizer+param")]
-]
+PLACES = [(2, "optimizer", None), (3, "", "cpu")]
+MORE_PLACES = [(0, "", "cpu"), (1, "", "cpu")]
+MORE_PLACES += [(0, "optimizer", None), (1, "optimizer", None), (3, "optimizer+param", None)]
+PLACES += [pytest.param(*place, marks=pytest.mark.exhaustive) for place in MORE_PLACES]
 
 IMPOSSIBLE = "plain PyTorch cannot run this either"
 

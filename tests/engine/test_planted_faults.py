@@ -168,7 +168,10 @@ def with_fault(name, function, *args):
 
 
 def test_no_known_fault_is_left_out():
-    known = {name for name, case in CASES.items() if case.check} | {*faults.ON_CPU, *faults.ON_LAB}
+    known = {name for name, case in CASES.items() if case.check and not case.broken_script} | {
+        *faults.ON_CPU,
+        *faults.ON_LAB,
+    }
     assert CAUGHT_BY.keys() == known - NOT_THE_ENGINES
 
 

@@ -17,10 +17,14 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TORCHRUN_ON_LOOPBACK = """
 import socket, sys
 from torch.distributed import TCPStore, run
+from zmoe_lab.comm.world import LIBUV_TAKES_SOCKET
 
 listener = socket.create_server(("127.0.0.1", 0))
 host, port = listener.getsockname()
-store = TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+store = TCPStore(
+    host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach(),
+    use_libuv=LIBUV_TAKES_SOCKET,
+)
 run.main([f"--master-addr={host}", f"--master-port={port}", *sys.argv[1:]])
 """
 

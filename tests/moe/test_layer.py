@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import zmoe_lab as zl
 from tests.engine import reference
 from zmoe_lab.comm import Layout
-from zmoe_lab.events import Hooks
+from zmoe_lab.events import Hooks, Routed
 from zmoe_lab.moe import gate
 from zmoe_lab.moe.dispatcher import Dispatcher
 from zmoe_lab.moe.router import Routing
@@ -31,7 +31,7 @@ def layer(experts=4, seed=0, **options):
 
 def routed(moe):
     seen, hooks = [], Hooks()
-    hooks.subscribe(seen.append)
+    hooks.subscribe(lambda event: isinstance(event, Routed) and seen.append(event))
     moe.attach("moe", hooks)
     return seen
 

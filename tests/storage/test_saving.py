@@ -126,6 +126,7 @@ def save_until_killed(folder, fatal_call):
 
 
 @pytest.mark.filterwarnings("ignore:This is the last whole trace")
+@pytest.mark.exhaustive
 def test_a_kill_at_any_moment_leaves_one_whole_trace(tmp_path):
     context = get_context("fork")
     seen = []

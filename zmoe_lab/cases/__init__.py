@@ -1,4 +1,4 @@
-"""Real bugs from public trackers, each planted in a healthy engine from outside and run beside its fix."""
+"""Real bugs from public trackers, each planted in a healthy run from outside and run beside its fix."""
 
 from zmoe_lab.cases.case import Case
 from zmoe_lab.cases.catalog import gallery, get

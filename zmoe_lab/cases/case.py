@@ -5,15 +5,18 @@ Each case is run twice, broken and fixed. The two runs are called its twins.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from zmoe_lab.engine import Engine, Parts, initialize
 from zmoe_lab.models import GPT, GPTConfig, Text
 from zmoe_lab.tracing import trace
 
 Change = Callable[[Engine], object]
+Initialize = Callable[..., tuple[Engine, Any, Any, Any]]  # `initialize`, with the case's config filled in
 
 
 def nothing(engine: Engine) -> None:
@@ -58,6 +61,30 @@ class Setup:
 DENSE = Setup(ranks=2, experts=0)
 
 
+def start_afresh(model: GPT, initialize: Initialize) -> Engine:
+    return initialize(model=model)[0]
+
+
+def own_batches(count: int) -> list[Tensor]:
+    return Text().batches(count, size=4, context=32)
+
+
+def train_on(engine: Engine, batch: Tensor) -> Tensor:
+    loss = engine(batch)
+    engine.backward(loss)
+    engine.step()
+    return loss
+
+
+@dataclass(frozen=True)
+class Script:
+    """The user's side of a run, in the three places where a case may make a mistake."""
+
+    start: Callable[[GPT, Initialize], Engine] = start_afresh
+    batches: Callable[[int], list[Tensor]] = own_batches  # this rank's, on the host
+    micro_step: Callable[[Engine, Tensor], Tensor] = train_on  # returns the loss
+
+
 @dataclass(frozen=True, repr=False)
 class Case:
     name: str
@@ -73,6 +100,8 @@ class Case:
     plant: Change = nothing  # the broken twin only
     mend: Change = nothing  # the fixed twin only
     broken_setup: Setup | None = None  # where the fault is a setting
+    script: Script = Script()
+    broken_script: Script | None = None  # where the fault is in the user's model or loop
 
     def __repr__(self) -> str:
         return f"Case({self.name!r}: {self.title})"
@@ -89,21 +118,22 @@ def deepspeed_pull(number: int) -> str:
 def train(case: Case, broken: bool) -> float:
     """One twin's run, on one rank. Returns the last loss."""
     setup = case.broken_setup if broken and case.broken_setup else case.setup
+    script = case.broken_script if broken and case.broken_script else case.script
     text = Text()
     torch.manual_seed(0)
     routing = {name: getattr(setup, name) for name in ("experts", "ep_size", "k", "drop_tokens")}
     model = GPT(
         GPTConfig(text.vocab_size, context=32, width=36, capacity_factor=setup.capacity_factor, **routing)
     )
-    engine = initialize(model=model, config=setup.config(), parts=case.parts() if broken else None)[0]
+    engine = script.start(
+        model, partial(initialize, config=setup.config(), parts=case.parts() if broken else None)
+    )
     case.provoke(engine)
     (case.plant if broken else case.mend)(engine)
 
     with trace(engine):
-        for batch in text.batches(setup.steps * setup.accumulation, size=4, context=32):
-            loss = engine(batch.to(engine.device, non_blocking=True))
-            engine.backward(loss)
-            engine.step()
+        for batch in script.batches(setup.steps * setup.accumulation):
+            loss = script.micro_step(engine, batch.to(engine.device, non_blocking=True))
     return loss.item()
 
 

@@ -106,7 +106,7 @@ CASES = [
     ),
     Case(
         "6546",
-        "Experts averaged over their own group",
+        "Experts averaged over their holders",
         "An expert's gradient is summed over the ranks that hold it, so dividing by their number looks like "
         "a mean. But the all-to-all has already brought each of them the tokens of ep ranks. The gradient "
         "came out ep times too large, and training changed with a setting that should only change where "

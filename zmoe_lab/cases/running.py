@@ -7,7 +7,7 @@ from html import escape
 import pandas as pd
 
 from zmoe_lab.cases.case import Case, train
-from zmoe_lab.cases.catalog import CASES, get
+from zmoe_lab.cases.catalog import SUSPECTS, get
 from zmoe_lab.cases.optimizer_choices import compare_optimizers
 from zmoe_lab.checks import diagnose
 from zmoe_lab.markup import prose_html
@@ -84,7 +84,6 @@ class Mystery:
 
 def mystery(seed: int) -> Mystery:
     """A run that finishes, with one hidden fault. The same seed gives the same fault on every laptop."""
-    silent = [case for case in CASES.values() if case.check and case.ending == "finishes"]
-    case = random.Random(seed).choice(silent)
+    case = get(random.Random(seed).choice(SUSPECTS))
     trace = launch(train, case, True, ranks=case.setup.ranks, device="lab").trace
-    return Mystery(seed, trace, case, {suspect.name: suspect.title for suspect in silent})
+    return Mystery(seed, trace, case, {name: get(name).title for name in SUSPECTS})

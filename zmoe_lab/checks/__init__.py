@@ -1,11 +1,11 @@
 """Say what is wrong with a run, from the tables of its trace alone.
 
 The files here are the machinery. `diagnosis` lists the checks and runs them. A check yields what `finding`
-defines, or gives up through `requirements`, and `report` shows the result.
+defines, or gives up through `requirements`, and `report` shows the result and its `coverage`.
 
-The folders hold the checks, grouped by what they look at: `gradients`, `optimizer`, `weights`, `distributed`,
-`moe` and `performance`. Each file in them but `common` is one check. Its name is the check's name, its
-docstring is the rule that the report shows, and its function `check(evidence)` yields the findings.
+The folders hold the checks, grouped by what they look at: `loop`, `gradients`, `optimizer`, `weights`,
+`distributed`, `moe` and `performance`. Each file with a function `check(evidence)` is one check. Its name is
+the check's name, and its docstring is the rule that the report shows.
 """
 
 from zmoe_lab.checks.diagnosis import diagnose

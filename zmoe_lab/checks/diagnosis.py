@@ -5,11 +5,21 @@ from types import ModuleType
 
 import numpy as np
 
+from zmoe_lab.checks.coverage import coverage
 from zmoe_lab.checks.distributed import bucket_contents, collectives, placement, unfinished
 from zmoe_lab.checks.finding import Finding
 from zmoe_lab.checks.gradients import accumulation, gradient_direction, gradient_scale
-from zmoe_lab.checks.moe import expert_load, tokens
-from zmoe_lab.checks.optimizer import clipping, non_finite, norm, skipped_steps, update
+from zmoe_lab.checks.loop import loss_scaling, no_gradient, same_data, token_weights
+from zmoe_lab.checks.moe import dispatch, expert_load, tokens
+from zmoe_lab.checks.optimizer import (
+    clipping,
+    learning_rate,
+    non_finite,
+    norm,
+    optimizer_state,
+    skipped_steps,
+    update,
+)
 from zmoe_lab.checks.performance import bucket_fill, memory_growth, syncs
 from zmoe_lab.checks.report import Outcome, Report
 from zmoe_lab.checks.requirements import NotCheckedError, need_all_ranks, need_last_step
@@ -32,21 +42,28 @@ _CONSEQUENCES: dict[ModuleType, tuple[ModuleType, ...]] = {
     collectives: (*_GRADIENTS, *_AFTER_REDUCTION, unfinished),
     non_finite: (norm, clipping, *_WEIGHTS, tokens, expert_load, skipped_steps, unfinished),
     tokens: (expert_load,),
-    accumulation: (gradient_direction, gradient_scale, norm, clipping),
+    dispatch: (no_gradient,),
+    loss_scaling: (*_GRADIENTS, skipped_steps),
+    accumulation: (gradient_direction, gradient_scale, norm, clipping, no_gradient, loss_scaling),
+    no_gradient: (*_GRADIENTS, frozen, clipping),
     gradient_direction: (gradient_scale, norm, clipping, replicas),
     gradient_scale: (gradient_direction, accumulation),
     norm: (clipping, replicas),
     frozen: (master_weights, update, clipping, replicas),
     clipping: (replicas,),
+    learning_rate: (update, replicas),
+    optimizer_state: (update, replicas, learning_rate),
     update: (master_weights, replicas, non_finite),
     master_weights: (replicas, frozen, pruning),
     pruning: (replicas,),
     replicas: (),
     unfinished: (),
+    same_data: (),
     syncs: (),
     bucket_fill: (),
     expert_load: (),
     memory_growth: (),
+    token_weights: (),
 }
 CHECKS = {module.__name__.rpartition(".")[2]: module for module in _CONSEQUENCES}
 
@@ -76,7 +93,7 @@ def diagnose(trace: TraceData) -> Report:
         failed = any(finding.severity != "note" for finding in found)
         outcomes[name] = Outcome("failed" if failed else "passed", module.__doc__ or "")
         findings += found
-    return Report(_fold(findings), outcomes, list(trace.info.notes))
+    return Report(_fold(findings), outcomes, list(trace.info.notes), coverage(evidence))
 
 
 def _fold(findings: list[Finding]) -> list[Finding]:
@@ -85,7 +102,7 @@ def _fold(findings: list[Finding]) -> list[Finding]:
 
     def urgency(finding: Finding) -> tuple[int, int, int]:
         severity = ("error", "warning", "note").index(finding.severity)
-        return severity, finding.step if finding.severity == "error" else 0, order[finding.check]
+        return severity, finding.step if finding.severity == "error" else finding.minor, order[finding.check]
 
     leading: list[Finding] = []
     for finding in sorted(findings, key=urgency):

@@ -21,6 +21,7 @@ class Finding:
     view: str = ""  # the function of `zl.views` that shows it best, if any does
     consequences: tuple["Finding", ...] = ()  # findings of other checks that follow from this one
     standalone: bool = field(default=False, repr=False)  # never listed as another finding's consequence
+    minor: bool = field(default=False, repr=False)  # listed after the others of its severity
 
 
 Findings = Iterator[Finding]  # what a check yields
@@ -45,11 +46,11 @@ def finding_at(rows: pd.DataFrame, check: str, severity: Severity, message: str,
     return Finding(check, severity, step_of(rows), ranks_of(rows), message, view)
 
 
-def name_some(names: Iterable[str]) -> str:
+def name_some(names: Iterable[str], most: int = 3) -> str:
     """For example "a.weight, a.bias and 7 more"."""
     unique = list(dict.fromkeys(names))
-    if len(unique) > 3:
-        return f"{unique[0]}, {unique[1]} and {len(unique) - 2} more"
+    if len(unique) > most:
+        return f"{', '.join(unique[: most - 1])} and {len(unique) - most + 1} more"
     return " and ".join(filter(None, [", ".join(unique[:-1]), *unique[-1:]]))
 
 

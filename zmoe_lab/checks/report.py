@@ -2,10 +2,11 @@
 
 import re
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from typing import Literal
 
+from zmoe_lab.checks.coverage import Coverage
 from zmoe_lab.checks.finding import Finding
 from zmoe_lab.markup import prose_html
 from zmoe_lab.tables.words import count, name_ranks
@@ -31,6 +32,7 @@ class Report:
     findings: list[Finding]  # the leading one first
     checks: dict[str, Outcome]
     notes: list[str]  # on the trace itself, such as missing ranks
+    coverage: Coverage = field(default_factory=Coverage)
 
     @property
     def errors(self) -> list[Finding]:
@@ -47,8 +49,12 @@ class Report:
         )
         return f"{', '.join(found) or 'No findings'}. Checks: {tally}."
 
+    def remarks(self) -> list[str]:
+        """What the headline leaves out: how much was checked, and what the trace lacks."""
+        return [*filter(None, [str(self.coverage)]), *self.notes]
+
     def __str__(self) -> str:
-        lines = [self._headline(), *self.notes]
+        lines = [self._headline(), *self.remarks()]
         for finding in self.findings:
             lines += ["", f"{finding.severity.upper()} {title_of(finding)}", _indent(finding.message)]
             if finding.consequences:
@@ -72,7 +78,7 @@ class Report:
         )
         return (
             f'<div style="max-width:60em;line-height:1.45"><p><b>{escape(self._headline())}</b></p>'
-            + "".join(f"<p>{prose_html(note)}</p>" for note in self.notes)
+            + "".join(f"<p>{prose_html(note)}</p>" for note in self.remarks())
             + "".join(map(_card, self.findings))
             + f"<details><summary>All {len(self.checks)} checks</summary><table>{rows}</table></details>"
             + "</div>"

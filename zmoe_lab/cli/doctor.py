@@ -136,7 +136,7 @@ CHECKS: list[tuple[str, Callable[[], str], str]] = [
         "`sudo apt install gcc python3-dev`), then reinstall zmoe-lab.",
     ),
     ("ranks", lambda: _ranks_on("cpu"), "Let Python use 127.0.0.1 in your firewall or VPN."),
-    ("lab device", lambda: _ranks_on("lab"), 'Install torch 2.13 or 2.14. Until then, pass device="cpu".'),
+    ("lab device", lambda: _ranks_on("lab"), 'Install torch 2.13 to 2.16. Until then, pass device="cpu".'),
     (
         "Jupyter",
         _jupyter,

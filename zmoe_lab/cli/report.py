@@ -40,12 +40,20 @@ def write_report(trace: "Trace", out: str) -> int:
     """Print the findings and write the page. Returns the exit code."""
     from zmoe_lab.checks import diagnose
 
-    findings = diagnose(trace).findings
+    report = diagnose(trace)
+    findings = report.findings
+    for note in report.notes:
+        print(_wrap(note))
     for finding in findings:
-        line = f"{finding.severity} [{finding.check}] {finding.message}"
-        print(textwrap.fill(line, 100, subsequent_indent="    ", break_long_words=False))
+        print(_wrap(f"{finding.severity} [{finding.check}] {finding.message}"))
     trace.to_html(out)
     errors = sum(finding.severity == "error" for finding in findings)
     warnings = sum(finding.severity == "warning" for finding in findings)
     print(f"Errors: {errors}. Warnings: {warnings}. The report is in {escape_undecodable(out)}.")
     return 1 if errors else 0
+
+
+def _wrap(text: str) -> str:
+    """A trace may come from anyone, so replace control characters, which a terminal would act on."""
+    text = "".join(one if one.isprintable() or one.isspace() else "?" for one in text)
+    return textwrap.fill(text, 100, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)

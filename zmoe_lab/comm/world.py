@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from zmoe_lab import device as devices
@@ -14,6 +15,8 @@ from zmoe_lab.comm import launchers
 
 LOOPBACK = "127.0.0.1"
 FOR_EVER = timedelta(days=365)  # gloo has no infinity
+# Whether the default server of `TCPStore` can take a socket that is already open. The older server can.
+LIBUV_TAKES_SOCKET = torch.__version__ >= "2.9"
 _ALONE = "To train each process on its own, set RANK=0 and WORLD_SIZE=1."
 
 
@@ -85,8 +88,9 @@ def _join(
             # torch's own store would listen on every interface. It reuses this one, which is on loopback.
             listener = socket.create_server((LOOPBACK, port), backlog=place.size + 8).detach()
             store = dist.TCPStore(
-                LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener
-            )
+                LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener,
+                use_libuv=LIBUV_TAKES_SOCKET,
+            )  # fmt: skip
     dist.init_process_group(backend, method, timeout, place.size, place.rank)
     del store  # the group keeps it open from here on
 

@@ -7,6 +7,8 @@ comes from `clock` and `profiles`. `collectives` and `observer` tell listeners w
 import os
 from typing import Any
 
+import torch
+
 from zmoe_lab.device.base import Accelerator, Marker
 from zmoe_lab.device.collectives import Collective, watch
 from zmoe_lab.device.cuda import CudaAccelerator, can_serve
@@ -27,6 +29,7 @@ __all__ = [
     "run_collective",
     "select",
     "warm_up",
+    "watching",
 ]
 
 _made: dict[str, Any] = {}  # one accelerator of each kind
@@ -61,6 +64,15 @@ def select(device: object = None) -> Accelerator:
         index = str(device).partition(":")[2]
         accelerator.use(int(index) if index else None)
     _selected = accelerator
+    return accelerator
+
+
+def watching(device: torch.device) -> Accelerator:
+    """An accelerator for tracing another framework's work on `device`. Unlike `select`, it moves nothing."""
+    accelerator = _accelerator(device.type if device.type in ("cuda", "lab") else "cpu")
+    if device.type == "cuda":
+        accelerator = CudaAccelerator()
+        accelerator.device = device
     return accelerator
 
 

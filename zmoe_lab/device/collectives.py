@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from zmoe_lab.device.observer import call_site, observer
+from zmoe_lab.device.observer import collective_place, observer
 from zmoe_lab.events import CollectiveStarted
 
 # Each operation, and the methods that start it.
@@ -88,11 +88,15 @@ class Collective:
             return None
         reads, writes = self.operands()
         numel, nbytes = self.size(reads, writes)
-        sample = next(iter(reads + writes), None)
+        tensors = reads + writes
         try:
             ranks = tuple(dist.get_process_group_ranks(self.group))
-        except (KeyError, ValueError):  # a group that was built by hand knows no global ranks
-            ranks = tuple(range(self.group.size()))
+            backend = dist.get_backend_config(self.group)
+        except (KeyError, ValueError):  # torch keeps no record of a group that was built by hand
+            ranks, backend = tuple(range(self.group.size())), ""
+        # Among tensors on different devices, one on the host is the one that a backend will refuse.
+        devices = [tensor.device.type for tensor in tensors] or [idle_device]
+        site, module = collective_place()
         event = CollectiveStarted(
             id=next(_ids),
             op=self.op,
@@ -101,10 +105,12 @@ class Collective:
             label=observer.label,
             numel=numel,
             nbytes=nbytes,
-            dtype="" if sample is None else str(sample.dtype).removeprefix("torch."),
-            device=idle_device if sample is None else sample.device.type,
+            dtype=str(tensors[0].dtype).removeprefix("torch.") if tensors else "",
+            device="cpu" if "cpu" in devices else devices[0],
             issue_us=now_us,
-            site=call_site(),
+            site=site,
+            backend=backend,
+            module=module,
         )
         for listener in tuple(observer.collective_hooks):
             listener(event)

@@ -76,7 +76,8 @@ class Engine(Checkpointing):
         if self.settings.cast_inputs:
             args, kwargs = precision.cast((args, kwargs), self.settings.dtype)
         autocast = self._guard.autocast()
-        with self._phase("forward"), autocast, self._guard.explaining_errors(), self.zero.forward_pass():
+        phase = self._phase("forward", inputs=(args, kwargs))
+        with phase, autocast, self._guard.explaining_errors(), self.zero.forward_pass():
             return self.module(*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -226,9 +227,9 @@ class Engine(Checkpointing):
 
     @contextmanager
     def _phase(
-        self, phase: events.Phase, loss: Tensor | None = None, averaged: bool = True
+        self, phase: events.Phase, loss: Tensor | None = None, averaged: bool = True, inputs: object = None
     ) -> Iterator[None]:
-        self._emit(events.PhaseStarted, phase, self.global_steps, self.micro, loss, averaged)
+        self._emit(events.PhaseStarted, phase, self.global_steps, self.micro, loss, averaged, inputs)
         yield
         self._emit(events.PhaseEnded, phase, self.global_steps, self.micro)
 

@@ -33,7 +33,11 @@ class PlainAdam(torch.optim.Adam):
     """torch's Adam, with its settings and state, but updating through `function`."""
 
     def __init__(self, params: Any, function: AdamStep = adam_step, **settings: Any) -> None:
+        decoupled = settings.pop("decoupled_weight_decay", False)  # torch 2.6's Adam does not take it
         super().__init__(params, **settings)
+        self.defaults["decoupled_weight_decay"] = decoupled
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = decoupled
         self._function = function
 
     @torch.no_grad()

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from zmoe_lab.comm import Layout
-from zmoe_lab.events import Hooks
+from zmoe_lab.comm import Group, Layout
+from zmoe_lab.events import DispatchEnded, DispatchStarted, Hooks
 from zmoe_lab.moe import settings
 from zmoe_lab.moe.dispatcher import Dispatcher
 from zmoe_lab.moe.experts import Experts, run_expert
 from zmoe_lab.moe.gate import GateFunction, balance_loss, count_choices
-from zmoe_lab.moe.router import Router, route
+from zmoe_lab.moe.router import Router, Routing, route
 
 
 class MoE(nn.Module):
@@ -69,8 +69,13 @@ class MoE(nn.Module):
         routing, logits_TE, used_TK = route(tokens_TH, used_T, self.gate, self, self._gate_function)
         ep_group = Layout("expert", self.ep_size).ep_group()
         dispatcher = Dispatcher(routing, self.num_experts, ep_group, self._name)
+        if self._hooks:
+            tokens_TH = self._announce(tokens_TH, routing, ep_group)
         results = self.experts.run(dispatcher.dispatch(tokens_TH), self._name)
-        output = dispatcher.combine(results).view(hidden_states.shape)
+        output_TH = dispatcher.combine(results)
+        if self._hooks:
+            self._hooks.emit(DispatchEnded(self._name, output_TH))
+        output = output_TH.view(hidden_states.shape)
 
         if self.use_residual:
             mix = self.coefficient(hidden_states).softmax(dim=-1)
@@ -92,6 +97,18 @@ class MoE(nn.Module):
                 f"{self._name} got {len(tokens_TH)} tokens, but used_token has {used_token.numel()} flags."
             )
         return tokens_TH, None if used_token is None else used_token.flatten().bool()
+
+    def _announce(self, tokens_TH: Tensor, routing: Routing, ep_group: Group) -> Tensor:
+        """Show the listeners what the dispatcher gets: a view, whose gradient has none of the router's."""
+        tokens_TH = tokens_TH.view_as(tokens_TH)
+        choices_TK, weights_TK, kept_TK, capacity = routing
+        assert kept_TK is not None
+        experts = dict(zip(self.experts.indices, self.experts, strict=True))
+        ranks = tuple(rank for rank in ep_group.ranks for _ in experts)
+        self._hooks.emit(
+            DispatchStarted(self._name, tokens_TH, choices_TK, weights_TK, kept_TK, capacity, experts, ranks)
+        )
+        return tokens_TH
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_hooks": Hooks()}  # a copy of the model is not being traced

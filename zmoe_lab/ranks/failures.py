@@ -7,7 +7,7 @@ import signal
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from zmoe_lab.device.observer import code_at
+from zmoe_lab.device.observer import code_at, is_library
 from zmoe_lab.ranks import cells
 from zmoe_lab.ranks.journal import Entry
 from zmoe_lab.ranks.messages import Frame, Raised
@@ -203,8 +203,7 @@ def _doing(state: RankState) -> str:
 
 def _where(stack: tuple[Frame, ...]) -> str:
     """The innermost line that the user wrote."""
-    libraries = (_PACKAGE, os.path.dirname(os.__file__))
-    own = [frame for frame in stack if not frame[0].startswith(libraries) and "site-packages" not in frame[0]]
+    own = [frame for frame in stack if not (frame[0].startswith(_PACKAGE) or is_library(frame[0]))]
     file, line, _ = (own or stack)[-1]
     return _site(f"{file}:{line}")
 
@@ -215,7 +214,9 @@ def _site(site: str) -> str:
 
 def _call(entry: Entry) -> str:
     size = f" of {entry.numel} × {entry.dtype.removeprefix('torch.')}" if entry.op != "barrier" else ""
-    return f"{entry.op}{size}" + (f" ({entry.label})" if entry.label else "")
+    label = f" ({entry.label})" if entry.label else ""
+    module = f" in {entry.module}" if entry.module and entry.module not in entry.label else ""
+    return f"{entry.op}{size}{label}{module}"
 
 
 def _group(entry: Entry) -> str:

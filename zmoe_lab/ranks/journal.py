@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     dtype: str
     label: str
     site: str
+    module: str
 
     @property
     def is_pairwise(self) -> bool:
@@ -65,7 +66,8 @@ class Journal:
             self.stop_after(0)
             raise KeyboardInterrupt
         group = event.group[:80], event.group_ranks
-        entry = Entry(*group, 0, event.op, event.numel, event.dtype, event.label[:80], event.site[-200:])
+        place = event.site[-200:], event.module[-120:]
+        entry = Entry(*group, 0, event.op, event.numel, event.dtype, event.label[:80], *place)
         if not entry.is_pairwise:
             self._turns[group] += 1
         data = marshal.dumps((*group, self._turns[group], *entry[3:]))[:SLOT_BYTES]

@@ -12,8 +12,8 @@ import time
 import traceback
 import types
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
@@ -24,7 +24,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from zmoe_lab import device
-from zmoe_lab.comm.world import FOR_EVER, listen_on_loopback, patient_threads
+from zmoe_lab.comm.world import FOR_EVER, LIBUV_TAKES_SOCKET, listen_on_loopback, patient_threads
 from zmoe_lab.events import CollectiveStarted, Event
 from zmoe_lab.ranks.garbage import GarbageCollector
 from zmoe_lab.ranks.journal import Journal
@@ -42,6 +42,7 @@ from zmoe_lab.ranks.messages import (
 )
 from zmoe_lab.ranks.pickling import dumps
 from zmoe_lab.tracing.assembly import outbox
+from zmoe_lab.tracing.live.stacks import collector_paused
 
 _HERE = os.path.dirname(__file__)
 
@@ -122,6 +123,7 @@ class Worker:
             timeout=max(gloo_timeout, timedelta(minutes=2)),  # starting is slow on a busy machine
             wait_for_workers=False,
             master_listen_fd=self.store_socket,
+            use_libuv=LIBUV_TAKES_SOCKET,
         )
         with patient_threads():
             dist.init_process_group(
@@ -198,7 +200,7 @@ class Worker:
 def _main_stack() -> tuple[Frame, ...]:
     """The main thread's frames above this package's, outermost first."""
     stack = []
-    with _collector_paused():
+    with collector_paused():
         innermost = sys._current_frames()[threading.main_thread().ident or 0]
         for frame, line in traceback.walk_stack(innermost):
             if frame.f_code is Worker.attempt.__code__:
@@ -206,21 +208,6 @@ def _main_stack() -> tuple[Frame, ...]:
             if not frame.f_code.co_filename.startswith(_HERE):
                 stack.append((frame.f_code.co_filename, line or 0, frame.f_code.co_name))
     return tuple(reversed(stack))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Make another thread's frames safe to read.
-
-    Python 3.11 may collect garbage in the middle of `frame.f_back`. Freeing a tensor releases the GIL, the
-    other thread returns from that frame, and `f_back` reads freed memory.
-    """
-    thresholds = gc.get_threshold()
-    gc.set_threshold(0)  # not `gc.disable`: that switch is the user's, who may flip it meanwhile
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _is_waiting(stack: tuple[Frame, ...]) -> bool:

@@ -38,7 +38,8 @@ def write(trace: TraceData, stream: BinaryIO) -> None:
         archive.writestr(MANIFEST, text)
         for name in filled:
             schema = pa.schema({column: _ARROW[kind] for column, kind in SCHEMA[name].items()})
-            table = pa.Table.from_pandas(trace.tables[name], schema, preserve_index=False)
+            # With one thread this also works while Python shuts down, when no thread pool can start.
+            table = pa.Table.from_pandas(trace.tables[name], schema, preserve_index=False, nthreads=1)
             with archive.open(f"{name}.parquet", "w", force_zip64=True) as member:
                 pq.write_table(table, member, compression="none", store_schema=False)
 
@@ -127,6 +128,11 @@ def _read_manifest(archive: zipfile.ZipFile, file: Path) -> dict[str, Any]:
     text = _unpack(archive, member).decode()
     limits.check_nesting(text, file)
     manifest = json.loads(text)
+    check_format(manifest, file)
+    return manifest
+
+
+def check_format(manifest: Any, file: Path) -> None:
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise TraceError(f"{file} is not a zmoe_lab trace.")
     if manifest["version"] > VERSION:
@@ -134,4 +140,3 @@ def _read_manifest(archive: zipfile.ZipFile, file: Path) -> dict[str, Any]:
             f"{file} has trace format {manifest['version']}, and this zmoe_lab reads up to format {VERSION}. "
             "Upgrade zmoe_lab to open it."
         )
-    return manifest

@@ -1,6 +1,7 @@
 """Match up the ranks' samples, to compare autograd's gradients on all ranks with those the optimizer got."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,11 @@ from zmoe_lab.tables.rounding import gradient_rounding
 def rank_list(text: str) -> list[int]:
     """The ranks in a table's cell, such as "0,2"."""
     return [int(part) for part in text.split(",") if part.isdecimal()]
+
+
+def strict_sum(groups: Any) -> Any:
+    """Each group's sum, which is NaN if any term is. Before pandas 3, `sum` has no `skipna` for groups."""
+    return groups.sum().where(groups.count().eq(groups.size(), axis=0))
 
 
 class Evidence:
@@ -47,6 +53,11 @@ class Evidence:
     def weights(self) -> pd.DataFrame:
         return self._located(self.trace.weights)
 
+    @cached_property
+    def arrivals(self) -> pd.DataFrame:
+        rows = self._located(self.trace.arrivals)
+        return rows.assign(parameter=self.names[rows["tensor"]])
+
     def edited(self, rows: pd.DataFrame, what: str, phase: str | None = None) -> np.ndarray:
         """Which of `rows` belong to a parameter that the user changed in that step."""
         edits = self.trace.edits[self.trace.edits["what"] == what]
@@ -67,7 +78,7 @@ class Evidence:
             steps = backwards[backwards["rank"].isin(ranks)].groupby("step", as_index=False)
             window = steps.agg(
                 ranks=("rank", "nunique"), micro_batches=("micro", "nunique"), sane=("sane", "all"),
-                seed=("seed", "mean"), expected=("weight", "mean"), terms=("weight", "size"),
+                seed=("seed", "mean"), expected=("weight", "max"), terms=("weight", "size"),
             )  # fmt: skip
             found.append(window[(window["ranks"] == len(ranks)) & window["sane"]].assign(holders=holders))
         return pd.concat(found) if found else pd.DataFrame()
@@ -76,11 +87,15 @@ class Evidence:
     def reductions(self) -> pd.DataFrame:
         """Per step, element and rank: the `reduced` gradient, the `wanted` one, and rounding `noise`."""
         columns = ["rank", "step", "tensor", "element", "index", "reduced"]
-        if self.windows.empty:
+        if self.windows.empty or "scaling" in self.trace.info.lacks:
             return self.updates[columns].iloc[:0].assign(wanted=0.0, noise=0.0)
         parts = self.gradients.assign(size=self.gradients["share"].abs())
-        totals = parts.groupby(["step", "element"], as_index=False)[["share", "size"]].sum(skipna=False)
-        rows = self.updates[columns].merge(totals, on=["step", "element"], how="left", indicator=True)
+        totals = strict_sum(parts.groupby(["step", "element"])[["share", "size"]]).reset_index()
+        # What the loop does to a gradient after it was reduced is no fault of the reduction.
+        rows = self.updates[columns].assign(
+            reduced=self.updates["accumulated"].fillna(self.updates["reduced"])
+        )
+        rows = rows.merge(totals, on=["step", "element"], how="left", indicator=True)
         rows.loc[rows.pop("_merge") == "left_only", ["share", "size"]] = 0.0
         tensors = self.parameters[["holders"]].reset_index(names="tensor").merge(self.windows, on="holders")
         rows = rows.merge(tensors[["step", "tensor", "terms"]], on=["step", "tensor"])
@@ -126,6 +141,6 @@ def derive(trace: TraceData) -> None:
     norms = trace.norms
     if norms["share_sq"].notna().any():
         steps = norms.groupby("step")
-        total = norms["step"].map(steps["share_sq"].sum(skipna=False))
+        total = norms["step"].map(strict_sum(steps["share_sq"]))
         whole = steps["rank"].transform("nunique") == trace.info.world_size
         trace.tables["norms"] = norms.assign(true=np.sqrt(total).where(whole))

@@ -37,10 +37,12 @@ SCHEMA: dict[str, dict[str, str]] = {
         **_MICRO, "bucket": INT, "kind": TEXT, "reason": TEXT, "members": TEXT, "numel": INT,
         "capacity": INT, "bytes": INT, "op": TEXT, "group_ranks": TEXT, "flush_us": FLOAT, **_SPAN,
     },
-    # A row per collective, in the order of the calls. `numel` is that of the whole tensor.
+    # A row per collective, in the order of the calls. `numel` is that of the whole tensor. `backend` is its
+    # group's, by device, such as "cpu:gloo,cuda:nccl", and `module` the one that the rank was in.
     "collectives": {
         **_MICRO, "phase": TEXT, "op": TEXT, "group": TEXT, "group_ranks": TEXT, "label": TEXT,
         "numel": INT, "bytes": INT, "dtype": TEXT, "device": TEXT, "issue_us": FLOAT, **_SPAN, "site": TEXT,
+        "backend": TEXT, "module": TEXT,
     },
     # A row per step and parameter, measured over all ranks. `measured` is the factor that best turns
     # the sum of the holders' unscaled autograd gradients into the reduced gradient, and `residual` the
@@ -86,32 +88,74 @@ SCHEMA: dict[str, dict[str, str]] = {
     # A row each time a layer's mask changes.
     "pruning": {**_WHEN, "parameter": TEXT, "numel": INT, "zeros": INT, "threshold": FLOAT},
     # A row per rank whose recording has ended. `how` is "stopped" (the normal end), "raised",
-    # "interrupted", or "suspended" if a signal such as SIGSTOP stopped the process.
-    "endings": {**_MICRO, "phase": TEXT, "how": TEXT, "error": TEXT},
+    # "interrupted", or "suspended" if a signal such as SIGSTOP stopped the process. A live file with no
+    # ending gives "killed", or "running" if its process is still there. `site` and `code` are the user's
+    # line, `collective` the one that the rank was in, and `waited_s` the time since it last started or ended
+    # a phase or a collective.
+    "endings": {
+        **_MICRO, "phase": TEXT, "how": TEXT, "error": TEXT, "site": TEXT, "code": TEXT, "collective": TEXT,
+        "waited_s": FLOAT,
+    },
 
     # The rest is the raw evidence behind `scaling` and the checks.
     # A row per watched element: `sample` is the rank's number for flat element `index` of `parameter`.
     "coordinates": {"rank": INT, "sample": INT, "parameter": TEXT, "index": INT},
-    # A row per micro-batch of a window that was seen whole. `weight` is its share of the objective.
-    "backwards": {**_MICRO, "loss": FLOAT, "seed": FLOAT, "weight": FLOAT},
+    # A row per micro-batch of a window that was seen whole. `weight` is its share of the objective, and
+    # `averaged` says that the engine divides by the accumulation steps. It is `cleared` if the loop threw its
+    # gradient away. `batch` is a hash of the model's inputs. An engine may apply a part of the seed, the
+    # `output_factor`, at the model's outputs: `bypassed` has a line for each parameter that is also reached
+    # along another path.
+    "backwards": {
+        **_MICRO, "loss": FLOAT, "seed": FLOAT, "weight": FLOAT, "averaged": BOOL, "cleared": BOOL,
+        "batch": TEXT, "site": TEXT, "output_factor": FLOAT, "bypassed": TEXT,
+    },
+    # A row per micro-batch and term of its loss. `factor` is all that the loop multiplied the term by, its
+    # `divisors` (such as "4,2") included and its `loss_scales` left out. `means` are those divisors that may
+    # only turn a sum into its mean. `tokens` counts its labels. A term with no graph has the operation
+    # "constant", a `value`, and the `site` and `code` that added it.
+    "loss_terms": {
+        **_MICRO, "term": INT, "operation": TEXT, "reduction": TEXT, "factor": FLOAT, "divisors": TEXT,
+        "means": TEXT, "loss_scales": INT, "tokens": FLOAT, "value": FLOAT, "site": TEXT, "code": TEXT,
+    },
+    # A row per step and trainable parameter, named by its first `sample`, on the recording so far: how many
+    # `gradients` it has had, and whether any was `nonzero`. Until one is, `called` says if its module ran
+    # "with grad" or "without grad". `optimizer` is "traced", "other", "none", or "copy" if the traced one
+    # holds tensors that the model does not use.
+    "arrivals": {
+        **_WHEN, "sample": INT, "gradients": INT, "nonzero": BOOL, "called": TEXT, "optimizer": TEXT,
+    },
+    # A row per step and auxiliary loss that the model offers: whether backward has `used` it so far.
+    "auxiliary_losses": {**_WHEN, "name": TEXT, "used": BOOL},
     # What autograd produced, divided by the seed. An element without a row got zero.
     "gradients": {**_MICRO, "sample": INT, "value": FLOAT},
     # A row per step and watched element that the rank's optimizer owns. `reduced` is the gradient before
     # clipping and `consumed` what the optimizer took in, both without the loss scale. `m` and `v` are
-    # Adam's moments, and `count` says which update this is.
+    # Adam's moments, and `count` says which update this is. If the loop changed the gradient after
+    # backward, `accumulated` is what it was before.
     "updates": {
         **_WHEN, "sample": INT, "group": INT, "count": INT, "reduced": FLOAT, "consumed": FLOAT,
         "master_before": FLOAT, "master_after": FLOAT, "m_before": FLOAT, "m_after": FLOAT,
-        "v_before": FLOAT, "v_after": FLOAT,
+        "v_before": FLOAT, "v_after": FLOAT, "accumulated": FLOAT,
     },
-    # The optimizer's settings for each `group` of a step. `rule` is "adam", "adamw" or "other".
+    # The optimizer's settings for each `group` of a step. `rule` is "adam", "adamw" or "other". The
+    # optimizer was built with `configured_lr`. Its `schedule` starts from `initial_lr`, has been stepped
+    # `position` times, should move by `stride` in each update, and asks for `scheduled_lr`. A `detached`
+    # one acts on other groups than the optimizer's.
     "hyperparameters": {
         **_WHEN, "group": INT, "rule": TEXT, "lr": FLOAT, "beta1": FLOAT, "beta2": FLOAT, "eps": FLOAT,
-        "weight_decay": FLOAT, "bias_correction": BOOL,
+        "weight_decay": FLOAT, "bias_correction": BOOL, "configured_lr": FLOAT, "initial_lr": FLOAT,
+        "schedule": TEXT, "position": FLOAT, "stride": INT, "scheduled_lr": FLOAT, "detached": BOOL,
     },
     # The working weights, those that the forward pass uses, before and after each step.
     "weights": {**_WHEN, "sample": INT, "before": FLOAT, "after": FLOAT},
-    # A row per deliberate change to a parameter's "gradient" or "weights".
+    # What was read on both sides of an MoE layer's exchanges; `tracing/probes/dispatch_rows.py` has the legs.
+    # `peer` is the first rank of the expert-parallel group.
+    "dispatches": {
+        **_MICRO, "layer": TEXT, "call": INT, "expert": INT, "peer": INT, "leg": TEXT, "side": TEXT,
+        "key": FLOAT, "value": FLOAT, "size": FLOAT, "dtype": TEXT,
+    },
+    # A row per deliberate change to a parameter's "gradient" or "weights". A loop that reduces its
+    # gradients itself has "reduction".
     "edits": {**_WHEN, "phase": TEXT, "parameter": TEXT, "what": TEXT},
 }  # fmt: skip
 

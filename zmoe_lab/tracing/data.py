@@ -1,11 +1,10 @@
-"""The public `Trace`, and how to open a saved one."""
+"""The public `Trace`."""
 
 import os
 from typing import Any
 
 from zmoe_lab.tables import storage
 from zmoe_lab.tables.data import TraceData
-from zmoe_lab.tables.evidence import derive
 
 PathLike = str | os.PathLike[str]
 
@@ -43,15 +42,3 @@ class Trace(TraceData):
     def __repr__(self) -> str:
         ranks = f"{len(self.info.ranks)} of {self.info.world_size or '?'} ranks"
         return f"<Trace of {self.info.source}: {ranks}, {self.steps['step'].nunique()} steps>"
-
-
-def load_trace(path: PathLike) -> Trace:
-    """Open a folder that a trace or its ranks were saved into, or a PyTorch profiler file or folder."""
-    if storage.holds_trace(path):
-        data = storage.load(path)
-        derive(data)
-    else:
-        from zmoe_lab.tracing.profiler import read_profiles
-
-        data = read_profiles(path)
-    return Trace(data.info, data.tables)

@@ -1,6 +1,5 @@
 """On CUDA, only `torch.profiler` sees waits, copies and kernels. It is slow, so few steps are profiled."""
 
-import json
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tracing.assembly.chunk import StepRows
 from zmoe_lab.tracing.profiler import from_events
+from zmoe_lab.tracing.profiler.stream import read_events
 
 PROFILED_STEPS = 8
 _OWN_READS = "zmoe_lab reads"
@@ -46,7 +46,7 @@ class GpuTimes:
             with tempfile.TemporaryDirectory() as folder:
                 file = Path(folder, "step.json")
                 running.export_chrome_trace(str(file))
-                events = json.loads(file.read_text(errors="replace"), strict=False)["traceEvents"]
+                events = list(read_events(file, {}))
             add_profile(rows, from_events(without_own_reads(events)), self._start_us)
 
 

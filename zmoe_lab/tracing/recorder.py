@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from zmoe_lab.device import Accelerator
 from zmoe_lab.events import Event, PhaseEnded, PhaseStarted
@@ -21,9 +22,15 @@ from zmoe_lab.tracing.assembly import outbox
 from zmoe_lab.tracing.assembly.builder import RankLog
 from zmoe_lab.tracing.assembly.chunk import MAX_ROWS, Chunk, StepRows
 from zmoe_lab.tracing.gpu_times import PROFILED_STEPS, GpuTimes
+from zmoe_lab.tracing.probes.arrivals import ArrivalProbe, modules_of
 from zmoe_lab.tracing.probes.autograd import AutogradProbe
+from zmoe_lab.tracing.probes.auxiliary import AuxiliaryProbe
+from zmoe_lab.tracing.probes.batches import Batch
+from zmoe_lab.tracing.probes.calls import CallWatcher
+from zmoe_lab.tracing.probes.loss_terms import watch_additions
 from zmoe_lab.tracing.probes.optimizer import OptimizerProbe
 from zmoe_lab.tracing.probes.sampling import TracedShard, Watchlist
+from zmoe_lab.tracing.probes.schedule import ScheduleProbe
 from zmoe_lab.tracing.probes.timeline import TimelineProbe
 
 
@@ -32,11 +39,14 @@ class Source(ABC):
 
     accelerator: Accelerator
     info: RunInfo
+    model: nn.Module
     shards: list[TracedShard]
+    schedule: ScheduleProbe
     step: int  # optimizer steps, skipped ones included, that had ended when the recording began
     fresh: bool  # all of those were skipped, so the optimizer has made no update yet
     mid_window: bool  # the recording began in the middle of gradient accumulation
-    averages_ranks = True  # False if the user asked for the sum of the ranks' gradients
+    rank_divisor: float | None = None  # what the ranks' sum is to be divided by, if not by their number
+    trusts_counter = False  # nothing steps the optimizer unseen, so its own step count is right
     memory_is_cheap = True  # `memory` is fast enough to call at every flush and gather, not only per phase
 
     def __init__(self) -> None:
@@ -64,6 +74,7 @@ class Claims:
 class Recorder:
     def __init__(self, source: Source, max_bytes: int) -> None:
         self.source, self._max_bytes = source, max_bytes
+        self.listeners: list[Callable[[Chunk], object]] = []  # each is given every chunk, once it is in `log`
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.info = source.info
         self.info.world_size = dist.get_world_size() if dist.is_initialized() else 1
@@ -83,15 +94,24 @@ class Recorder:
         self._thread = threading.current_thread()
         self._closing = threading.RLock()  # a watchdog may stop the recording from another thread
 
-        watchlist = Watchlist(source.shards)
+        modules = modules_of(source.model, source.shards)
+        tables = (nn.Embedding, nn.EmbeddingBag)
+        embeddings = {name for name, some in modules.items() if any(isinstance(one, tables) for one in some)}
+        self.watchlist = watchlist = Watchlist(source.shards, embeddings)
         self.timeline = TimelineProbe(source.accelerator, source.memory, source.memory_is_cheap)
         self.autograd = AutogradProbe(watchlist)
-        self.optimizer = OptimizerProbe(watchlist, source.fresh)
+        self.arrivals = ArrivalProbe(watchlist, modules)
+        self._auxiliary = AuxiliaryProbe(source.model)
+        self._calls = CallWatcher(self._on_call)
+        self.autograd.listeners.append(self.arrivals.on_gradient)
+        self.optimizer = OptimizerProbe(watchlist, source.fresh, source.trusts_counter)
+        self._batch = Batch()
         self._gpu_times = GpuTimes(enabled=self.info.device == "cuda")
         self.step = source.step
-        self._saw_all_passes = not source.mid_window  # if not, this step's gradients cannot be checked
+        self.saw_all_passes = not source.mid_window  # if not, this step's gradients cannot be checked
         self._begin_step()
         try:
+            watch_additions(source.undo)
             source.attach(self)
         except BaseException:
             self._detach()
@@ -114,8 +134,7 @@ class Recorder:
                 numel=shard.numel, dtype=dtype_name(shard.dtype), trainable=shard.param.requires_grad,
                 holders=rank_text(shard.dp_ranks), start=shard.start, stop=shard.stop,
             )  # fmt: skip
-        for sample, (name, index) in enumerate(watchlist.coordinates):
-            rows.add("coordinates", sample=sample, parameter=name, index=index)
+        watchlist.describe(rows)
         return rows
 
     def on_event(self, event: Event) -> None:
@@ -125,7 +144,9 @@ class Recorder:
         if isinstance(event, PhaseStarted):
             self._phase_started(event)
         self.timeline.record(event)
-        if isinstance(event, PhaseEnded) and event.phase == "backward":
+        if isinstance(event, PhaseEnded) and event.phase == "forward":
+            self._calls.stop()
+        elif isinstance(event, PhaseEnded) and event.phase == "backward":
             self.autograd.end()
         elif isinstance(event, PhaseEnded) and event.phase == "step":
             with self._closing:
@@ -133,14 +154,20 @@ class Recorder:
 
     def _phase_started(self, event: PhaseStarted) -> None:
         if self.timeline.phase == "backward":  # backward never ended: it raised, and the program went on
-            self._saw_all_passes = False
+            self.saw_all_passes = False
         elif self.timeline.phase == "step":
             self._close_step(finished=False)
         if np.isnan(self._start_us):
             self._gpu_times.start(self.timeline.now)
             self._start_us = self.timeline.now()
-        if event.phase == "backward":
-            self.autograd.begin(event.micro, event.loss, self.weight(event.averaged))
+        if event.phase == "forward" and torch.is_grad_enabled():
+            if self.arrivals.wants_calls() | self._auxiliary.wants_calls():
+                self._calls.start()
+            self.add_inputs(event.inputs)
+        elif event.phase == "backward":
+            with self.reading():
+                weight = self.weight(event.averaged)
+                self.autograd.begin(event.micro, event.loss, weight, event.averaged, self.take_batch())
             # If the loss is 16-bit, the gradient that backward starts from is rounded, which widens every
             # tolerance.
             known = self.info.gradient_dtypes.split(",")
@@ -151,11 +178,27 @@ class Recorder:
             self.autograd.discard_loose()
             with self.reading() as probe:
                 probe.read_working("before")
+                probe.planned = self.source.schedule.read()
+
+    def _on_call(self, module: nn.Module, output: object) -> None:
+        self.arrivals.on_call(module, output)
+        self._auxiliary.on_call(module, output)
+
+    def add_inputs(self, inputs: object) -> None:
+        """Note what a forward pass was given. An evaluation's inputs are no training data."""
+        if torch.is_grad_enabled():
+            with self.reading():
+                self._batch.add(inputs)
+
+    def take_batch(self) -> Batch:
+        """The model's inputs since the last backward pass."""
+        batch, self._batch = self._batch, Batch()
+        return batch
 
     def weight(self, averaged: bool) -> float:
         """One micro-batch's share of the objective."""
-        ranks = self.info.world_size if self.source.averages_ranks else 1
-        return 1 / ((ranks or 1) * ((self.info.accumulation_steps or 1) if averaged else 1))
+        ranks = self.source.rank_divisor or self.info.world_size or 1
+        return 1 / (ranks * ((self.info.accumulation_steps or 1) if averaged else 1))
 
     @contextmanager
     def reading(self) -> Iterator[OptimizerProbe]:
@@ -178,10 +221,16 @@ class Recorder:
             self._gpu_times.stop(self.timeline.rows)
         with self.reading(), np.errstate(all="ignore"):
             rows = self.timeline.take_rows()
-            loss = self.autograd.finish(rows if self._saw_all_passes else None)
+            had_backward = bool(self.autograd.passes)
+            loss = self.autograd.finish(rows if self.saw_all_passes else None)
+            if self._in_step or had_backward:
+                self.arrivals.finish(rows)
+                self._auxiliary.finish(rows)
             if self._in_step:
                 claims, lr = self.claims, self.optimizer.lr
-                measured = self.optimizer.finish(rows, self._unscale, claims.skipped, finished)
+                measured = self.optimizer.finish(
+                    rows, self._unscale, claims.skipped, finished, self.autograd.in_use
+                )
                 if not self._reduced:
                     measured |= dict.fromkeys(("dense_sq", "expert_sq", "share_sq"), np.nan)
                 rows.add("norms", reported=claims.norm, limit=claims.limit, **measured)
@@ -193,7 +242,7 @@ class Recorder:
             rows.add("endings", **ending)
         self._send(rows)
         self.step += 1
-        self._saw_all_passes = True
+        self.saw_all_passes = True
         self._begin_step()
 
     def _send(self, rows: StepRows, detail: bool = True) -> None:
@@ -209,9 +258,14 @@ class Recorder:
         )  # fmt: skip
         self.log.add(chunk)
         outbox.send(chunk)
+        for listener in self.listeners:
+            listener(chunk)
 
-    def stop(self, error: BaseException | None = None) -> None:
-        """Write what there is of the current step, and leave the engine as it was."""
+    def stop(self, error: BaseException | None = None, **place: object) -> None:
+        """Write what there is of the current step, and leave the engine as it was.
+
+        `place` has more columns for the `endings` row, which say where the rank was.
+        """
         with self._closing:
             if not self.running:
                 return
@@ -222,7 +276,7 @@ class Recorder:
             self._detach()
             outbox.stops.remove(self.stop)
             try:
-                self._close_step(finished=False, ending=ending)
+                self._close_step(finished=False, ending=ending | place)
             finally:
                 self.running = False
 
@@ -230,6 +284,7 @@ class Recorder:
         while self.source.undo:
             self.source.undo.pop()()
         self.autograd.remove()
+        self._calls.stop()
 
 
 def _shared_id(source: Source) -> str:

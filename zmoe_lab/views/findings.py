@@ -40,7 +40,7 @@ def summary_html(trace: TraceData, report: Report, listed: int | None = None) ->
         for name, outcome in report.checks.items()
     )
     notes = "".join(
-        f'<div style="opacity:.75;line-height:1.4">{prose_html(note)}</div>' for note in report.notes
+        f'<div style="opacity:.75;line-height:1.4">{prose_html(note)}</div>' for note in report.remarks()
     )
     return (
         f'<details><summary style="cursor:pointer"><b style="font-size:1.15em">{verdict}</b> '

@@ -163,5 +163,5 @@ def _explain(at: Selection) -> str:
     text = f"Rank {at.rank} works with {mine.numel.sum():,} weights. ZeRO-{info.stage} shards {cut}."
     text += " The formula assumes Adam's two moments, and leaves out activations, buffers and padding."
     if info.source != "zmoe_lab":
-        return text + " It describes zmoe_lab's engine; DeepSpeed keeps other copies."
+        return text + " It describes zmoe_lab's engine; another may keep other copies."
     return text + " Parameters that stage 3 keeps whole add to it." * (info.stage == 3)

@@ -20,6 +20,10 @@ from zmoe_lab.views.style import GREEN, GREY, INK, KINDS, MUTED, PINK, RED, numb
 
 QUESTION = "Norm averaging: how do per-rank norms become one clip factor?"
 _MOST_REDUCTIONS = 4
+_UNSEEN = {  # why a framework's norm comes with no collective
+    "ddp": "Under DDP each rank holds the whole gradient, so its norm needs no reduction.",
+    "fsdp2": "Under FSDP2, a sum of the shares is made in C++, where the tracer cannot see it.",
+}
 _EPSILON = 1e-6  # what engines add to the norm before dividing by it
 
 
@@ -131,9 +135,8 @@ def _draw_reductions(shares: Plot, at: Selection, ranks: list[int]) -> None:
     )
     sheet.title(left, TOP, "2  Reductions", more, room=width + 20)
     if not reductions:
-        reason = (
-            "One rank needs no reduction." if len(ranks) == 1 else "No reduction was recorded in this step."
-        )
+        reason = _UNSEEN.get(at.trace.info.source, "No reduction was recorded in this step.")
+        reason = "One rank needs no reduction." if len(ranks) == 1 else reason
         sheet.notice(left, shares.top, width, shares.height, at.trace.info.lacks.get("collectives", reason))
         return
     height = dict(zip(ranks, shares.y(-np.arange(len(ranks))), strict=True))

@@ -121,12 +121,21 @@ def select(source: Any, step: int | None, rank: int | None) -> Selection:
     return Selection(trace, step or 0, choose("rank", rank, ranks, min(ranks, default=0)))
 
 
+_SOURCES = {
+    "deepspeed": "DeepSpeed {}",
+    "profiler": "PyTorch profile",
+    "pytorch": "PyTorch",
+    "ddp": "DDP",
+    "fsdp2": "FSDP2",
+}
+
+
 def describe(trace: TraceData) -> str:
     """The run in a few words."""
     info = trace.info
     held, world = len(ranks_of(trace)), info.world_size or 0
     parts = [
-        {"deepspeed": f"DeepSpeed {info.source_version}", "profiler": "PyTorch profile"}.get(info.source, ""),
+        _SOURCES.get(info.source, "").format(info.source_version),
         (f"{held} of {world} ranks" if held < world else count(held, "rank")) if held else "",
         f"ZeRO-{info.stage}" if info.stage is not None else "",
         f"ep={info.ep_size}" if info.ep_size else "",

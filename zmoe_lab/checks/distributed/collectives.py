@@ -18,18 +18,23 @@ _ADVICE = (
 
 def check(evidence: Evidence) -> Findings:
     trace = evidence.trace
+    if "collectives" in trace.info.lacks:
+        raise NotCheckedError(trace.info.lacks["collectives"])
     need(trace, "collectives", otherwise="No collective was recorded.")
     need_peers(trace)
     rows = detailed_steps(trace, trace.collectives)
     rows = rows[(rows["group_ranks"] != "") & ~rows["op"].isin(["send", "recv"])]
-    if trace.info.source == "profiler":  # profiles begin and end at any moment, so only their steps line up
+    # A recording that cannot tell how it ended, such as a profile, is a window that opens and closes at any
+    # moment. Only its steps line up, and its sizes are those that each rank's kernel was given.
+    window = "endings" in trace.info.lacks
+    if window:
         rows = rows[rows["step"] >= 0] if trace.steps["step"].nunique() > 1 else rows.iloc[:0]
     if rows.empty:
         raise NotCheckedError(
             "The collectives cannot be lined up: their groups or their steps were not recorded."
         )
-    # Sizes are not compared where ranks may rightly differ: in an all-to-all, and in a profile's other calls.
-    uneven = rows["op"].eq("all_to_all") | ((trace.info.source == "profiler") & rows["op"].ne("all_reduce"))
+    # Sizes are not compared where ranks may rightly differ: in an all-to-all, and in a window's other calls.
+    uneven = rows["op"].eq("all_to_all") | (window & rows["op"].ne("all_reduce"))
     rows = number_calls(rows.assign(size=rows["numel"].mask(uneven, 0)), _KEYS)
     found = [*_different_calls(rows), *_missing_calls(trace, rows), *_refusals(trace)]
     yield from sorted(found, key=lambda finding: finding.step)[:1]
@@ -38,7 +43,8 @@ def check(evidence: Evidence) -> Findings:
 def _call(row: pd.Series) -> str:
     label = f" ({row['label']})" if row["label"] else ""
     site = f" at {row['site']}" if row["site"] else ""
-    return f"{row['op']} of {row['numel']:,} {row['dtype']} elements{label}{site}"
+    module = f" in {row['module']}" if row["module"] and row["module"] not in row["label"] else ""
+    return f"{row['op']} of {row['numel']:,} {row['dtype']} elements{label}{module}{site}"
 
 
 def _group(row: pd.Series) -> str:
@@ -79,7 +85,7 @@ def _missing_calls(trace: TraceData, rows: pd.DataFrame) -> Findings:
     waiting = set(zip(unmatched["rank"], unmatched["step"], strict=True))
     for _, row in unmatched.sort_values("step", kind="stable").iterrows():
         caller, absent = (row["rank"], row["step"]), (row["absent"], row["step"])
-        stuck = endings.get(caller) in ("raised", "interrupted")
+        stuck = endings.get(caller) in ("raised", "interrupted", "killed", "running")
         deadlock = stuck and absent in waiting
         went_past = absent in finished and row["phase"] != ""
         if deadlock or went_past or (stuck and endings.get(absent) == "stopped"):

@@ -3,13 +3,32 @@
 import numpy as np
 import pandas as pd
 
-from zmoe_lab.checks.finding import Finding, Findings, earliest, name_some, recurrence, step_of
-from zmoe_lab.checks.gradients.common import dp_ranks_of, fit_weights, spell_weights, wrong_gradients
+from zmoe_lab.checks.finding import (
+    Finding,
+    Findings,
+    Severity,
+    earliest,
+    finding_at,
+    name_some,
+    recurrence,
+    step_of,
+)
+from zmoe_lab.checks.gradients.common import (
+    SYNC_LAST,
+    dp_ranks_of,
+    fit_weights,
+    spell_weights,
+    wrong_gradients,
+)
 from zmoe_lab.checks.requirements import NotCheckedError
 from zmoe_lab.tables.evidence import Evidence
 
 
 def check(evidence: Evidence) -> Findings:
+    cleared = [*_cleared(evidence)]
+    yield from cleared
+    if cleared and evidence.trace.scaling.empty:
+        return
     _, wrong = wrong_gradients(evidence)
     if wrong.empty:
         return
@@ -26,6 +45,38 @@ def check(evidence: Evidence) -> Findings:
     raise NotCheckedError("The gradient is wrong in another way, so its micro-batches cannot be weighed.")
 
 
+def _cleared(evidence: Evidence) -> Findings:
+    """Backward passes whose gradient the loop threw away. If that is rare, a bad batch was skipped."""
+    trace = evidence.trace
+    passes = trace.backwards.merge(trace.steps[["rank", "step"]])
+    rows = passes[passes["cleared"] & ~np.isinf(passes["loss"])]
+    if rows.empty:
+        return
+    row = rows.iloc[0]
+    window = passes[(passes["rank"] == row["rank"]) & (passes["step"] == row["step"])]
+    lost, windows = int(window["cleared"].sum()), passes["step"].nunique()
+    if lost == len(window):
+        message = (
+            "The gradients were cleared after backward and before the optimizer's step, which then had "
+            "nothing to apply. Call `zero_grad` after the step."
+        )
+    else:
+        message = (
+            f"The gradients were cleared inside a window: {lost} of its {len(window)} backward passes never "
+            "reached the optimizer. Unless those were meant to be dropped, call `zero_grad` only after the "
+            "step."
+        )
+    # SAM and adversarial training drop a pass in every window, on purpose. A loss that is divided by the
+    # window's length shows that all of it was meant to count.
+    divided = np.isclose(trace.loss_terms["factor"] * len(window), 1, rtol=0.02).any()
+    severity: Severity = "note"
+    if 2 * rows["step"].nunique() > windows and (divided or lost == len(window)):
+        severity = "error"
+    elif 2 * rows["step"].nunique() > windows > 1 and window["batch"].nunique() > 1:
+        severity = "warning"
+    yield finding_at(earliest(rows), "accumulation", severity, message + recurrence(rows))
+
+
 def _uneven(evidence: Evidence, step: int, names: pd.Series) -> str:
     weights = fit_weights(evidence, step, names, "micro")
     if weights is None or len(weights) < 2:
@@ -39,6 +90,10 @@ def _uneven(evidence: Evidence, step: int, names: pd.Series) -> str:
         f"leaves {size:.2f} times the true gradient's size at the watched elements, in "
         f"{name_some(names)}. Add every micro-batch to the running sum, wherever that sum is kept."
     )
+    if evidence.trace.info.accumulation_steps is None:
+        message += (
+            f" {SYNC_LAST}" if lost else " Clip and unscale only after the window's last backward pass."
+        )
     if len(weights) > (planned := evidence.trace.info.accumulation_steps or len(weights)):
         message += (
             f" The window had {len(weights)} micro-batches where the config says {planned}: raise "
@@ -53,5 +108,6 @@ def _carried_over(evidence: Evidence, step: int, names: pd.Series) -> str:
         return ""
     return (
         f"The gradient still holds {weights[-1]:.2g} times that of step {step - 1}, in "
-        f"{name_some(names)}. Clear the gradients when a window ends, so that the next one starts empty."
+        f"{name_some(names)}. Clear the gradients when a window ends, so that the next one starts empty: "
+        "in a loop of your own, with `optimizer.zero_grad()`."
     )

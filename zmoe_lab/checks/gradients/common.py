@@ -6,11 +6,18 @@ import pandas as pd
 from zmoe_lab.checks.requirements import NotCheckedError, need, need_all_ranks
 from zmoe_lab.tables.evidence import Evidence, rank_list
 
+SYNC_LAST = (
+    "Run a window's last forward and backward outside DDP's `no_sync`, or after FSDP2's "
+    "`set_requires_gradient_sync(True)`."
+)
+
 
 def wrong_gradients(evidence: Evidence) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Two sets of rows of `scaling`: gradients that are off by a factor, and those that point elsewhere."""
     trace = evidence.trace
     if trace.scaling.empty:
+        if "scaling" in trace.info.lacks:
+            raise NotCheckedError(trace.info.lacks["scaling"])
         need(trace, "gradients", "updates", otherwise="No whole accumulation window was recorded.")
         need_all_ranks(trace)
         raise NotCheckedError("No step had a finite gradient at the watched elements.")
@@ -22,6 +29,11 @@ def wrong_gradients(evidence: Evidence) -> tuple[pd.DataFrame, pd.DataFrame]:
     )
     scaled = ~misdirected & (np.abs(rows["ratio"] - 1) > tolerance)
     return rows[scaled], rows[misdirected]
+
+
+def reduced_by_hand(evidence: Evidence, rows: pd.DataFrame) -> np.ndarray:
+    """Which rows of `scaling` the loop reduced itself. It may then also have clipped or rescaled them."""
+    return evidence.edited(rows.assign(tensor=evidence.names.get_indexer(rows["parameter"])), "reduction")
 
 
 def dp_ranks_of(rows: pd.DataFrame) -> tuple[int, ...]:

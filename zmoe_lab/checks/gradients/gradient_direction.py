@@ -3,8 +3,24 @@
 import numpy as np
 import pandas as pd
 
-from zmoe_lab.checks.finding import Finding, Findings, earliest, name_some, ranks_of, recurrence, step_of
-from zmoe_lab.checks.gradients.common import dp_ranks_of, fit_weights, spell_weights, wrong_gradients
+from zmoe_lab.checks.finding import (
+    Finding,
+    Findings,
+    Severity,
+    earliest,
+    name_some,
+    ranks_of,
+    recurrence,
+    step_of,
+)
+from zmoe_lab.checks.gradients.common import (
+    SYNC_LAST,
+    dp_ranks_of,
+    fit_weights,
+    reduced_by_hand,
+    spell_weights,
+    wrong_gradients,
+)
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.words import count, name_ranks
 
@@ -24,16 +40,32 @@ def check(evidence: Evidence) -> Findings:
     elements = elements.assign(error=(elements["reduced"] - elements["wanted"]).abs())
     elements = elements[elements["error"] > elements["noise"]]
     passes = evidence.trace.backwards
+    severity: Severity = "error"
+    own_loop = evidence.trace.info.accumulation_steps is None  # an engine would have that on record
     if (weights := fit_weights(evidence, step, rows["parameter"], "rank")) is not None:
         message += (
             f"The gradients of {name_ranks(weights.index)} arrive with weights {spell_weights(weights)}, "
             "where all should be 1. Check the group and the operation of the collective that sums them."
         )
     elif _is_only_local(evidence, step, elements):
+        message += "Each rank's optimizer got that rank's own gradient alone. "
+        if not own_loop:
+            message += "Sum the buffer that it reads over the ranks."
+        elif len(rows) < (evidence.trace.scaling["step"] == step).sum():
+            message += (
+                "The other gradients were summed. DDP reduces only the parameters that were trainable when "
+                "it wrapped the model: wrap it again after unfreezing or adding any."
+            )
+        else:
+            message += f"Wrap the model in DDP, and call the wrapper and not its `.module`. {SYNC_LAST}"
+    elif reduced_by_hand(evidence, rows).all():
+        severity = "warning"
         message += (
-            "Each rank's optimizer got that rank's own gradient alone. Sum the buffer that it reads over "
-            "the ranks."
+            "The loop changes the gradients itself after backward. If it only means to average them, check "
+            "that every rank reduces the same tensors in the same order."
         )
+    elif own_loop and (evidence.trace.info.world_size or 1) > 1:
+        message += f"Some micro-batches may not have been summed over the ranks. {SYNC_LAST}"
     elif passes.loc[passes["step"] == step, "micro"].min() > 0:
         message += (
             "An earlier backward pass of this window was thrown away with `zero_grad`, which does not clear "
@@ -52,7 +84,9 @@ def check(evidence: Evidence) -> Findings:
             "or a sum that was never made."
         )
     ranks = ranks_of(elements) or dp_ranks_of(rows)
-    yield Finding("gradient_direction", "error", step, ranks, message + recurrence(wrong), "gradient_scaling")
+    yield Finding(
+        "gradient_direction", severity, step, ranks, message + recurrence(wrong), "gradient_scaling"
+    )
 
 
 def _is_only_local(evidence: Evidence, step: int, elements: pd.DataFrame) -> bool:

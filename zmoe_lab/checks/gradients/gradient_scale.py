@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from zmoe_lab.checks.finding import Finding, Findings, earliest, name_some, recurrence, step_of
-from zmoe_lab.checks.gradients.common import dp_ranks_of, wrong_gradients
+from zmoe_lab.checks.gradients.common import dp_ranks_of, reduced_by_hand, wrong_gradients
 from zmoe_lab.checks.requirements import NotCheckedError
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.words import count
@@ -14,6 +14,9 @@ def check(evidence: Evidence) -> Findings:
     wrong, misdirected = wrong_gradients(evidence)
     if len(misdirected) == len(evidence.trace.scaling):
         raise NotCheckedError("No gradient is a multiple of autograd's, so there is no factor to measure.")
+    by_hand = reduced_by_hand(evidence, wrong)
+    yield from _summed_by_hand(evidence, wrong[by_hand])
+    wrong = wrong[~by_hand]
     if wrong.empty:
         return
     step, rows = step_of(wrong), earliest(wrong)
@@ -36,6 +39,24 @@ def check(evidence: Evidence) -> Findings:
     yield Finding(
         "gradient_scale", "error", step, dp_ranks_of(rows), message, "gradient_scaling", standalone=regular
     )
+
+
+def _summed_by_hand(evidence: Evidence, rows: pd.DataFrame) -> Findings:
+    """The sum over the ranks is right if the loss is a sum too, or was divided by their number."""
+    world, terms = evidence.trace.info.world_size or 1, evidence.trace.loss_terms
+    rows = rows[np.isclose(rows["ratio"], world, rtol=0.02)]
+    window = terms.groupby(["rank", "step"])["micro"].transform("nunique")
+    undivided = (terms["reduction"] == "mean") & (terms["factor"] * window > 0.98)
+    rows = rows[rows["step"].isin(terms.loc[undivided, "step"])]
+    if not rows.empty:
+        message = (
+            f"The loop sums the gradients over the {world} ranks, and never divides by {world}. The gradient "
+            "and its norm grow with the number of ranks. Divide after the all-reduce, or use `ReduceOp.AVG`."
+        )
+        step, ranks = step_of(rows), dp_ranks_of(rows)
+        yield Finding(
+            "gradient_scale", "warning", step, ranks, message + recurrence(rows), "gradient_scaling"
+        )
 
 
 def _count_of_kind(group: pd.DataFrame, measured: pd.DataFrame) -> int:
@@ -73,6 +94,11 @@ def _advice(evidence: Evidence, step: int, group: pd.DataFrame) -> str:
                 "window, or let every micro-batch touch every parameter."
             )
         return "Check that they enter a bucket, and that nothing clears them before the step."
+    if row["loss_scale"] == 1 < row["seed"] and np.isclose(ratio, row["seed"], rtol=0.02):
+        return (
+            f"Backward multiplied the loss by a scale of {row['seed']:g}, and the step never took it out. "
+            "Call `scaler.step(optimizer)` and `scaler.update()` in place of `optimizer.step()`."
+        )
     if row["seed"] <= 1 < row["loss_scale"] and np.isclose(ratio * row["loss_scale"], 1, rtol=0.02):
         return (
             f"The step takes out a loss scale that backward never put in: it multiplied the loss by "

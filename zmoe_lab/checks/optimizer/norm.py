@@ -6,7 +6,7 @@ import pandas as pd
 from zmoe_lab.checks.finding import Findings, earliest, finding_at, recurrence, step_of
 from zmoe_lab.checks.optimizer.common import clip_factor, engine_norms
 from zmoe_lab.checks.requirements import NotCheckedError, need, need_all_ranks
-from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.tables.evidence import Evidence, rank_list
 from zmoe_lab.tables.rounding import gradient_rounding, norm_tolerance
 
@@ -28,6 +28,8 @@ def check(evidence: Evidence) -> Findings:
         why = "No step has both a finite gradient and a norm that the engine reported or clipped by."
         raise NotCheckedError(trace.info.lacks.get("updates", why))
     slack = tolerance * rows["true"] + 2e-6 * rows["reported"].isna() + gradient_rounding(trace.info).absolute
+    # Below this, the square of an element underflows in float32.
+    slack += np.sqrt(evidence.parameters["numel"].sum() * gradient_rounding(RunInfo()).absolute)
     wrong = rows[(rows["used"] - rows["true"]).abs() > slack]
     if not wrong.empty:
         now = rows[rows["step"] == step_of(wrong)]
@@ -106,6 +108,9 @@ def _wrong_loss_scale(trace: TraceData, now: pd.DataFrame, tolerance: float) -> 
         f"was divided by the next step's loss scale, {following:g}": scale / following,
     }
     for text, factor in factors.items():
-        if np.allclose(now["used"], factor * now["true"], rtol=tolerance, atol=0):
-            return f"It {text}. Divide it once, by the scale that backward used ({scale:g})."
+        if scale != 1 and np.allclose(now["used"], factor * now["true"], rtol=tolerance, atol=0):
+            return (
+                f"It {text}. Divide it once, by the scale that backward used ({scale:g}). With a GradScaler, "
+                "call `scaler.unscale_(optimizer)` before you clip."
+            )
     return ""

@@ -38,7 +38,7 @@ def check(evidence: Evidence) -> Findings:
     last = int(skipped["step"].max())
     through = skipped[(skipped["step"] == last) & ~skipped["unfinished"]]
     stuck = set(trace.info.ranks) - set(skipped.loc[skipped["step"] == last, "rank"])
-    if stuck and len(through) and (trace.endings["how"] != "stopped").any():
+    if stuck and len(through) and not trace.endings["how"].isin(["stopped", "running"]).all():
         message = (
             f"The ranks seem to disagree on skipping: {name_ranks(through['rank'])} skipped this step and "
             f"went on, while {name_ranks(stuck)} never left it. {_SHARE}"

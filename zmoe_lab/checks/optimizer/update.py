@@ -4,29 +4,20 @@ import numpy as np
 import pandas as pd
 
 from zmoe_lab.checks.finding import Findings, earliest, finding_at, name_some, recurrence, step_of
+from zmoe_lab.checks.optimizer import adam
 from zmoe_lab.checks.requirements import NotCheckedError, need
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.rounding import FLOAT32, gradient_rounding
-
-_TINY = 1e-36  # below this, float32 kernels may flush to zero
 
 
 def check(evidence: Evidence) -> Findings:
     trace = evidence.trace
     need(trace, "updates", "hyperparameters")
-    rows = evidence.updates.merge(trace.hyperparameters, on=["rank", "step", "group"])
-    if not rows["rule"].isin(["adam", "adamw"]).any():
+    if not trace.hyperparameters["rule"].isin(["adam", "adamw"]).any():
         raise NotCheckedError(
             f"It knows plain Adam and AdamW with fp32 state, and {trace.info.optimizer} is not run as one."
         )
-    rows = rows.merge(trace.norms[["rank", "step", "clip_factor"]], on=["rank", "step"])
-    state = ["consumed", "master_before", "m_before", "v_before", "m_after"]
-    rows = rows[
-        (rows["rule"] != "other")
-        & np.isfinite(rows[state].to_numpy()).all(axis=1)
-        & ~evidence.edited(rows, "weights", "step")
-    ]
-    rows = rows[rows["consumed"].abs() < 1e18]  # past this its square overflows, in any implementation
+    rows = adam.finite_updates(evidence)
     if rows.empty:
         raise NotCheckedError("No step made a finite update.")
 
@@ -35,7 +26,7 @@ def check(evidence: Evidence) -> Findings:
     stages = pd.DataFrame({
         "first moment": _first_moment_is_off(rows, gradient_rounding(trace.info).relative),
         "second moment": _second_moment_is_off(rows),
-        "weight": _weight_is_off(rows),
+        "weight": adam.weight_is_off(rows),
     })  # fmt: skip
     wrong = rows[stages.any(axis=1)]
     if wrong.empty:
@@ -59,7 +50,7 @@ def _l2(rows: pd.DataFrame) -> pd.Series:
 def _consumed_noise(rows: pd.DataFrame) -> pd.Series:
     """The rounding error of `consumed`, which is worked out from the first moment before and after."""
     sizes = rows["m_before"].abs() + rows["m_after"].abs() + rows["consumed"].abs() + _l2(rows).abs()
-    return 4 * FLOAT32 * sizes / (1 - rows["beta1"]) + _TINY
+    return 4 * FLOAT32 * sizes / (1 - rows["beta1"]) + adam.TINY
 
 
 def _first_moment_is_off(rows: pd.DataFrame, rounding: float) -> pd.Series:
@@ -76,30 +67,14 @@ def _second_moment_is_off(rows: pd.DataFrame) -> pd.Series:
     slack = (
         8 * FLOAT32 * (rows["v_before"] + taken**2)
         + (1 - rows["beta2"]) * noise * (2 * taken + noise)
-        + _TINY
+        + adam.TINY
     )
     return ~((rows["v_after"] - _second_moment(rows)).abs() <= slack)
 
 
-def _change(rows: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
-    """What Adam adds to each weight: from the moments, and from decoupled decay."""
-    first = (1 - rows["beta1"] ** rows["count"]).where(rows["bias_correction"], 1.0)
-    second = (1 - rows["beta2"] ** rows["count"]).where(rows["bias_correction"], 1.0)
-    move = -rows["lr"] * rows["m_after"] / first / ((rows["v_after"] / second) ** 0.5 + rows["eps"])
-    decay = -rows["lr"] * rows["weight_decay"] * rows["master_before"]
-    return move, decay.where(rows["rule"] == "adamw", 0.0)
-
-
-def _weight_is_off(rows: pd.DataFrame) -> pd.Series:
-    move, decay = _change(rows)
-    slack = 6 * FLOAT32 * rows["master_before"].abs() + 1e-5 * decay.abs() + _TINY
-    slack += (1e-5 + 4 * FLOAT32 / (1 - rows[["beta1", "beta2"]].max(axis=1))) * move.abs()
-    return np.isfinite(move) & ~((rows["master_after"] - rows["master_before"] - move - decay).abs() <= slack)
-
-
 def _example(evidence: Evidence, bad: pd.DataFrame, stage: str) -> str:
     if stage == "weight":
-        move, decay = _change(bad)
+        move, decay = adam.change(bad)
         verb, found, wanted = "moved by", bad["master_after"] - bad["master_before"], move + decay
     elif stage == "second moment":
         verb, found, wanted = "became", bad["v_after"], _second_moment(bad)
@@ -130,22 +105,7 @@ def _likely_cause(evidence: Evidence, bad: pd.DataFrame, stage: str, watched: in
             "The two moments did not see the same gradient. Check both betas, and that the gradient is "
             "squared."
         )
-    updates = int(bad["count"].iloc[0])
-    for shift in (1, -1, 2):
-        if updates + shift > 0 and not _weight_is_off(bad.assign(count=bad["count"] + shift)).any():
-            return (
-                f"The bias correction is that of step {updates + shift}, but this is update {updates}. Count "
-                "only real updates: a dummy step that creates the optimizer's state must not count."
-            )
-    variants: dict[str, dict[str, str | bool]] = {
-        "The bias correction is missing. Divide each moment by 1 - beta ** step.": {"bias_correction": False},
-        "The weight decay is missing. AdamW takes it off the weight.": {"rule": "adam"},
-        "The decay was taken off the weight, as in AdamW. Adam adds it to the gradient.": {"rule": "adamw"},
-    }
-    for text, settings in variants.items():
-        if not _weight_is_off(bad.assign(**settings)).any():
-            return text
-    return (
+    return adam.wrong_formula(bad) or (
         "Compare the optimizer with torch.optim.AdamW: its learning rate, its decay mode and where eps is "
         "added."
     )

@@ -1,8 +1,12 @@
 """A bucket fills before it is flushed."""
 
+import pandas as pd
+
 from zmoe_lab.checks.finding import Findings, earliest, finding_at
 from zmoe_lab.checks.requirements import NotCheckedError, need
 from zmoe_lab.tables.evidence import Evidence
+
+_PASS = ["rank", "step", "micro"]
 
 
 def check(evidence: Evidence) -> Findings:
@@ -10,12 +14,13 @@ def check(evidence: Evidence) -> Findings:
     rows = evidence.trace.buckets[evidence.trace.buckets["capacity"] > 0]
     if rows.empty:
         raise NotCheckedError("This engine has no bucket size to fill.")
-    # DeepSpeed has one queue for both kinds of gradient.
-    queue = ["rank", "step", "micro"]
-    if evidence.trace.info.source != "deepspeed":
-        queue += ["kind", "group_ranks"]
-    following = rows.groupby(queue)[["numel", "group_ranks"]].shift(-1)
+    fills = evidence.trace.fills
+    mixed = (fills.groupby([*_PASS, "bucket"])["kind"].nunique() > 1).any()
+    queue = [*_PASS, "kind", "group_ranks"] if not mixed and _fill_side_by_side(fills) else _PASS
+    following = rows.groupby(queue)[["numel", "kind", "group_ranks"]].shift(-1)
     fits = rows["numel"] + following["numel"] <= rows["capacity"]
+    if not mixed:  # as far as the trace shows, dense and expert gradients never share a bucket
+        fits &= following["kind"] == rows["kind"]
     # A bucket may also have to leave because the next gradient goes to other ranks.
     early = rows[(rows["reason"] == "full") & fits & (following["group_ranks"] == rows["group_ranks"])]
     # A single early flush may only mean that the next gradient has another dtype.
@@ -23,8 +28,8 @@ def check(evidence: Evidence) -> Findings:
     if early.empty:
         return
     bad = earliest(early)
-    row, keys = bad.iloc[0], ["rank", "step", "micro"]
-    needless, flushes = ((some[keys] == row[keys]).all(axis=1).sum() for some in (bad, rows))
+    row = bad.iloc[0]
+    needless, flushes = ((some[_PASS] == row[_PASS]).all(axis=1).sum() for some in (bad, rows))
     message = (
         f"{needless} of the {flushes} flushes of a backward pass left as full although the whole next "
         f"bucket would have fitted in too. They hold {bad['numel'].mean():,.0f} of {row['capacity']:,} "
@@ -32,3 +37,9 @@ def check(evidence: Evidence) -> Findings:
         "after each flush."
     )
     yield finding_at(bad, "bucket_fill", "warning", message, "bucket_flushes")
+
+
+def _fill_side_by_side(fills: pd.DataFrame) -> bool:
+    """Whether each kind of gradient has a queue of its own. In a single queue, bucket numbers only rise."""
+    before = fills.groupby(_PASS)[["bucket", "kind"]].shift(1)
+    return bool(((fills["bucket"] < before["bucket"]) & (fills["kind"] != before["kind"])).any())

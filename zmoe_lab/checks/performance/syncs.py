@@ -1,14 +1,21 @@
 """The host does not wait for the device in the middle of a pass."""
 
+import re
+
 import pandas as pd
 
-from zmoe_lab.checks.finding import Finding, Findings, Severity, finding_at
+from zmoe_lab.checks.finding import Finding, Findings, Severity, finding_at, name_some
 from zmoe_lab.checks.requirements import NotCheckedError, need
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence
 from zmoe_lab.tables.words import count
 
 _MOST_SITES = 5
+# Shares of the step. They apply to measured time only: a modelled wait on a toy model stands for a long one.
+_TRIFLE, _LONG = 0.01, 0.1
+_OUR_LINE = r"(?:^|[/\\])zmoe_lab[/\\]"
+_PROFILER_LINE = r"torch[/\\](?:autograd|profiler)[/\\]profiler\.py"  # it waits for the device as it stops
+_SHAPE_FROM_VALUES = re.compile("nonzero|unique|masked_select|bincount|repeat_interleave")
 
 
 def check(evidence: Evidence) -> Findings:
@@ -18,7 +25,28 @@ def check(evidence: Evidence) -> Findings:
     if trace.syncs.empty:
         need(trace, "kernels", otherwise="No work on a device was recorded.")
         return
-    rows = trace.syncs
+    rows = trace.syncs[~trace.syncs["site"].str.contains(_PROFILER_LINE)]
+    rows = rows.assign(ours=rows["by_engine"] & rows["site"].str.contains(_OUR_LINE))
+    suspect = _suspects(trace, rows)
+    measured = trace.info.clock == "measured"
+    lines: list[tuple[pd.DataFrame, Finding]] = []
+    minor: list[pd.DataFrame] = []
+    for own in _by_cost(rows[suspect]):
+        # A wait in only one step of many is set-up work, such as DDP's rebuilding of its buckets.
+        once = own["step"].nunique() == 1 and trace.kernels["step"].nunique() > 2 and not own["ours"].any()
+        if once or (measured and _share(trace, own) < _TRIFLE) or len(lines) == _MOST_SITES:
+            minor.append(own)
+        else:
+            lines.append((own, _in_a_pass(trace, own)))
+    if measured:
+        long = [own for own in _by_cost(rows[~suspect & ~rows["by_engine"]]) if _share(trace, own) >= _LONG]
+        lines += [(own, _between_passes(trace, own)) for own in long]
+    yield from (finding for own, finding in sorted(lines, key=lambda line: -line[0]["duration_us"].sum()))
+    if minor:
+        yield _the_rest(trace, minor)
+
+
+def _suspects(trace: TraceData, rows: pd.DataFrame) -> pd.Series:
     in_pass = rows["phase"].isin(["forward", "backward"])
     # Outside forward and backward a few waits are normal, as for `loss.item()` or the gradient norm. There a
     # line is reported only if it waits many times per micro-batch.
@@ -26,45 +54,94 @@ def check(evidence: Evidence) -> Findings:
     micro_batches = max(trace.info.accumulation_steps or 1, recorded)
     waits = rows.groupby(["rank", "step", "site"])["site"].transform("size")
     repeated = (waits > 4 * micro_batches) & ~rows["by_engine"]
-    suspects = rows[(in_pass | repeated) & ~(in_pass & rows["by_engine"] & (rows["stream"] == "copy"))]
-    costs = suspects.groupby("site")["duration_us"].sum().sort_values(ascending=False)
-    for site in costs.index[:_MOST_SITES]:
-        yield _describe(trace, suspects[suspects["site"] == site])
-    if suspects.empty and trace.info.source == "profiler":
-        yield from _longest_wait(trace)
+    return (in_pass | repeated) & ~(in_pass & rows["by_engine"] & (rows["stream"] == "copy"))
 
 
-def _longest_wait(trace: TraceData) -> Findings:
-    """A note on a wait that fills most of a step. A profile may lack the phases to tell if it is a fault."""
-    row = trace.syncs.nlargest(1, "duration_us").iloc[0]
-    share = row["duration_us"] / (trace.steps["end_us"] - trace.steps["start_us"]).max()
-    if share > 0.5:
-        message = (
-            f"One wait, at {row['site']}, lasts {row['duration_us'] / 1000:.3g} ms, {share:.0%} of the "
-            "longest step. That is harmless if the device is busy throughout and the host has nothing to "
-            "prepare meanwhile."
-        )
-        yield Finding("syncs", "note", int(row["step"]), (int(row["rank"]),), message, "sync_timeline")
+def _by_cost(rows: pd.DataFrame) -> list[pd.DataFrame]:
+    """The rows of each site, the costliest first."""
+    return sorted((own for _, own in rows.groupby("site")), key=lambda own: -own["duration_us"].sum())
 
 
-def _describe(trace: TraceData, rows: pd.DataFrame) -> Finding:
-    row, steps = rows.iloc[0], len(rows.drop_duplicates(["rank", "step"]))
-    cost_us = rows["duration_us"].sum() / steps
+def _per_step(rows: pd.DataFrame) -> pd.Series:
+    return rows.groupby(["rank", "step"])["duration_us"].sum()
+
+
+def _share(trace: TraceData, rows: pd.DataFrame) -> float:
     length_us = (trace.steps["end_us"] - trace.steps["start_us"]).mean()
-    share = cost_us / length_us if length_us > 0 else float("nan")
+    return float(_per_step(rows).mean() / length_us) if length_us > 0 else float("nan")
+
+
+def _cost(trace: TraceData, rows: pd.DataFrame) -> str:
+    costs_ms, share = _per_step(rows) / 1000, _share(trace, rows)
+    text = f"{costs_ms.mean():.3g} ms" + (" of modelled time" if trace.info.clock == "modelled" else "")
+    text += f", {share:.0%} of the step" if 0.005 < share <= 1 else ""
+    by_rank = costs_ms.groupby("rank").mean()
+    if by_rank.max() > 1.1 * by_rank.min():
+        text += (
+            f", as a mean over {len(by_rank)} ranks (from {by_rank.min():.3g} ms on rank {by_rank.idxmin()} "
+            f"to {by_rank.max():.3g} ms on rank {by_rank.idxmax()})"
+        )
+    elif len(by_rank) > 1:
+        text += f", as a mean over {len(by_rank)} ranks"
+    return text
+
+
+def _what(trace: TraceData, rows: pd.DataFrame) -> str:
+    row = rows.iloc[0]
     code = f" (`{row['code']}`)" if row["code"] else ""
-    phase = f", in {row['phase']}" if row["phase"] else ""
-    when = f"{count(round(len(rows) / steps), 'time')} a step{phase}"
-    cost = f"{cost_us / 1000:.3g} ms" + (" of modelled time" if trace.info.clock == "modelled" else "")
-    cost += f", {share:.0%} of the step" if 0.005 < share <= 1 else ""
-    message = f"{row['site']}{code} makes the host wait for the device {when}: {cost}. "
-    message += "Meanwhile it enqueues nothing, so the device runs dry afterwards. "
-    ours = row["by_engine"] and trace.info.source == "zmoe_lab"
-    if ours:
+    phases = name_some(phase for phase in rows["phase"].unique() if phase)
+    when = f"{count(round(len(rows) / len(_per_step(rows))), 'time')} a step" + (phases and f", in {phases}")
+    return f"{row['site']}{code} makes the host wait for the device {when}: {_cost(trace, rows)}."
+
+
+def _in_a_pass(trace: TraceData, rows: pd.DataFrame) -> Finding:
+    message = f"{_what(trace, rows)} Meanwhile it enqueues nothing, so the device runs dry afterwards. "
+    severity: Severity = "note" if rows["ours"].all() else "warning"
+    if severity == "note":
         message += "This wait is the engine's own, and the price of a setting such as `drop_tokens=False`."
-    elif "device" in row["op"]:
-        message += "Create the tensor on the device, or copy it from pinned memory with `non_blocking=True`."
     else:
-        message += "Keep the value on the device, and read it after the step if you need it."
-    severity: Severity = "note" if ours or (trace.info.source == "profiler" and share < 0.01) else "warning"
+        message += _advice(trace, rows.nlargest(1, "duration_us").iloc[0])
     return finding_at(rows, "syncs", severity, message, "sync_timeline")
+
+
+def _between_passes(trace: TraceData, rows: pd.DataFrame) -> Finding:
+    message = (
+        f"{_what(trace, rows)} It lies in no forward or backward pass that was recorded, and is harmless if "
+        "the device is busy throughout and the host has nothing to prepare meanwhile."
+    )
+    return finding_at(rows, "syncs", "note", message, "sync_timeline")
+
+
+def _the_rest(trace: TraceData, sites: list[pd.DataFrame]) -> Finding:
+    rows = pd.concat(sites)
+    message = (
+        f"Smaller waits, at {count(len(sites), 'site')}, add up to {_cost(trace, rows)}: "
+        f"{name_some(rows['site'].unique())}. `trace.syncs` lists them. Even a short wait keeps the host "
+        "from running ahead of the device."
+    )
+    return finding_at(rows, "syncs", "note", message, "sync_timeline")
+
+
+def _advice(trace: TraceData, row: pd.Series) -> str:
+    """The remedy for one wait, by what was copied in which direction."""
+    copies = trace.transfers
+    copies = copies[copies["blocking"] & (copies["rank"] == row["rank"]) & (copies["site"] == row["site"])]
+    copies = copies[copies["issue_us"] <= row["start_us"] + row["duration_us"]].nlargest(1, "issue_us")
+    op = row["op"]
+    # A profile names the call that blocked, such as cudaStreamSynchronize, and has the operators in `code`.
+    profiled = op.startswith(("cuda", "hip"))
+    operators = " ".join(re.findall(r"aten::(\w+)", row["code"])) if profiled else op
+    upload = (copies["direction"] == "to_device").any() if profiled else "to device" in op
+    if "barrier" in op or "barrier" in row["code"]:
+        return "Remove the barrier: the collectives that follow keep the ranks in step without it."
+    if op.lower().endswith("synchronize") and not (profiled and (operators or len(copies))):
+        return "Remove the call. To order two streams, let one wait for the other with `wait_stream`."
+    if "index" in operators and upload:
+        return "The index is on the host, and each use copies it to the device. Keep it on the device."
+    if upload:
+        return "Create the tensor on the device, or copy it from pinned memory with `non_blocking=True`."
+    if _SHAPE_FROM_VALUES.search(operators):
+        return "The size of its result depends on values. Use a fixed size, as `torch.where` and masks give."
+    if "index" in operators and "item" not in operators:
+        return "A mask as an index has to be counted. Use `torch.where`, or integer indices on the device."
+    return "Keep the value on the device, and read it after the step if you need it."

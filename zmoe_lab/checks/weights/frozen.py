@@ -56,6 +56,8 @@ def _outside_the_optimizer(evidence: Evidence) -> Findings:
     everyone = stepped.groupby("step")["rank"].nunique() == stepped["rank"].nunique()
     rows = rows[rows["step"].isin(everyone.index[everyone])]
     rows = rows[~rows["tensor"].isin(stepped["tensor"].unique())]
+    held = evidence.arrivals[evidence.arrivals["optimizer"].isin(["traced", "other"])]
+    rows = rows[~rows["tensor"].isin(held["tensor"].unique())]
     if not rows.empty:
         message = (
             f"Autograd computes a gradient for {name_some(evidence.names[rows['tensor'].unique()])}, which "

@@ -5,7 +5,7 @@ from typing import Literal
 from zmoe_lab.device.clock import Clock
 from zmoe_lab.device.lab.flights import flights
 from zmoe_lab.device.lab.watched import release_finished
-from zmoe_lab.device.observer import call_site, code_at, observer
+from zmoe_lab.device.observer import call_site, code_at, note_operator, observer
 from zmoe_lab.device.profiles import PROFILES
 from zmoe_lab.events import HostWaited, Transferred, Worked
 
@@ -26,6 +26,8 @@ class Machine:
 
     def enqueue(self, stream: str, duration_us: float) -> tuple[float, float, float]:
         """Work for any stream follows the compute work so far. Returns its issue, start and end."""
+        if observer.hooks:
+            note_operator()
         clock = self.clock
         issue_us = clock.now_us
         clock.spend(self.profile.launch_us)

@@ -24,6 +24,9 @@ from zmoe_lab.device.lab import (
 from zmoe_lab.device.lab.accelerator import LabAccelerator
 from zmoe_lab.device.lab.module import LabModule
 
+OLDEST_TORCH = "2.13"
+_REMEDY = 'Pass device="cpu", or install a torch from 2.13 to 2.16. Tracing your own job does not need lab.'
+
 # These only change sizes and strides.
 VIEWS = {
     *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
@@ -59,6 +62,8 @@ def _is_fused(name: str) -> bool:
 
 def register() -> LabAccelerator:
     """This cannot be undone, and it makes `lab` the process's accelerator in place of CUDA."""
+    if torch.__version__ < OLDEST_TORCH:  # the self-test does not cover all that older releases lack
+        raise RuntimeError(f"lab does not work with torch {torch.__version__}, which is too old. {_REMEDY}")
     if _alive:
         raise RuntimeError("lab failed to start in this process earlier; restart it")
     taken = torch._C._get_privateuse1_backend_name()
@@ -74,8 +79,7 @@ def register() -> LabAccelerator:
             _self_test()
     except Exception as error:
         raise RuntimeError(
-            f"lab does not work with torch {torch.__version__} ({error}). "
-            'Install a version of torch that zmoe-lab supports, or use device="cpu"'
+            f"lab does not work with torch {torch.__version__} ({error}). {_REMEDY}"
         ) from error
     return accelerator
 

@@ -25,7 +25,7 @@ def new_shards(folder: Path) -> Iterator[str]:
     try:
         with ExitStack() as held:
             held.callback(_remove_lock, folder, shards)
-            with suppress(OSError):  # if locks do not work here, no other save can take it
+            with suppress(OSError, NotImplementedError):  # with no locks here, no other save can take it
                 held.enter_context(FileLock(_lock_of(folder, shards)))
             yield shards
     except BaseException:
@@ -50,7 +50,7 @@ def _has_ended(folder: Path, shards: str) -> bool:
         try:
             with FileLock(lock, timeout=0):
                 _remove_lock(folder, shards)
-        except OSError:  # filelock's Timeout is one
+        except (OSError, NotImplementedError):  # filelock's Timeout is an OSError
             return False
     return True
 

@@ -7,11 +7,16 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import safetensors
+from packaging.version import Version
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from zmoe_lab.engine.checkpoint import codec, folder
 from zmoe_lab.engine.checkpoint.manifest import MAX_JSON_BYTES, CheckpointError
+
+# Not memory-mapped where that can be chosen: every page read would count as this process's until the end.
+_NO_MMAP: dict[str, Any] = {"backend": "pread"} if Version(safetensors.__version__) >= Version("0.8") else {}
 
 
 class Reader:
@@ -74,8 +79,7 @@ class Reader:
                 with self._path_of(rank).open("rb") as stream:
                     if int.from_bytes(stream.read(8), "little") > MAX_JSON_BYTES:
                         raise ValueError(f"its header is larger than the limit of {MAX_JSON_BYTES:,} bytes")
-                # Not memory-mapped: every page that was read would count as this process's until the end.
-                self._files[rank] = safe_open(self._path_of(rank), "pt", device="cpu", backend="pread")
+                self._files[rank] = safe_open(self._path_of(rank), "pt", device="cpu", **_NO_MMAP)
             yield self._files[rank]
         except CheckpointError:
             raise

@@ -3,7 +3,7 @@
 import copy
 import random
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -40,7 +40,8 @@ def capture(engine: EngineState) -> dict[str, Any]:
         "schedule": None if scheduler is None else scheduler.state_dict(),
         "random": {
             "python": random.getstate(),
-            "numpy": np.random.get_state(),
+            # Its keys are uint32, which safetensors stores only from 0.6 on.
+            "numpy": tuple(x.astype(np.int64) if np.ndim(x) else x for x in cast(Any, np.random.get_state())),
             "torch": torch.get_rng_state(),  # `lab` draws from this one too
             "cuda": torch.cuda.get_rng_state(engine.device) if engine.device.type == "cuda" else None,
         },
@@ -106,6 +107,6 @@ def _restore_random(saved: dict[str, Any], device: torch.device) -> None:
 
 
 def _kind(part: object) -> str | None:
-    if isinstance(part, torch.optim.Adam | CPUAdam):  # their states are interchangeable
+    if isinstance(part, torch.optim.Adam | torch.optim.AdamW | CPUAdam):  # their states are interchangeable
         return "Adam"
     return None if part is None else type(part).__name__

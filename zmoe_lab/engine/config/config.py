@@ -9,6 +9,7 @@ from zmoe_lab.engine.config import choices, display, keys, text
 from zmoe_lab.engine.config.auto import Resolution, choose
 from zmoe_lab.engine.config.batch import BATCH_KEYS, complete_batch
 from zmoe_lab.engine.config.errors import ConfigError, closest, did_you_mean
+from zmoe_lab.engine.config.overrides import overridden
 from zmoe_lab.engine.config.resolve import build_settings
 from zmoe_lab.engine.config.verdicts import AUTO, Verdicts
 from zmoe_lab.engine.settings import Settings
@@ -31,6 +32,11 @@ class Config:
         self._doubts = verdicts.warned
         self._values = verdicts.values
         self._given = self._read_auto(verdicts)
+        given = {key: value for key, (value, _) in self._given.items()}
+        for key, reason in overridden(self._values | given, AUTO):
+            self.honoured.pop(key, None)
+            self.ignored[key] = reason
+            self._doubts.append(key)
         self.resolved = dict(self._given)
 
     def __setattr__(self, name: str, value: Any) -> None:

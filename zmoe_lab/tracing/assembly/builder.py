@@ -1,5 +1,6 @@
 """Collect the ranks' chunks within a memory budget, and merge them into a trace."""
 
+import copy
 from collections.abc import Iterator
 
 from zmoe_lab.tables.data import RunInfo, TraceData
@@ -49,12 +50,29 @@ class RankLog:
 
     def suspend(self) -> None:
         """End the recording of a rank whose process is paused, as by SIGSTOP, unless it has ended."""
-        rank, step, _ = self._summaries[-1]
         if "endings" not in unpack(self._summaries[-1:]):
             rows = StepRows()
             rows.add("endings", micro=-1, phase="", how="suspended", error="")
-            # The first chunk only describes the model, and has the number of the first step.
-            self._summaries.append((rank, step + (len(self) > 1), rows.pack(summary=True)))
+            self.end(rows)
+
+    def end(self, rows: StepRows) -> None:
+        """Add the rows of the unfinished step, for a rank that has not sent them itself."""
+        rank, step, _ = self._summaries[-1]
+        step += len(self) > 1  # the first chunk only describes the model, and has the first step's number
+        self._summaries.append((rank, step, rows.pack(summary=True)))
+        self._details[step] = Chunk(rank, step, None, self.info.run_id, 0, b"", rows.pack(summary=False))
+
+    def copy(self) -> "RankLog":
+        twin = copy.copy(self)
+        twin._summaries, twin._details = list(self._summaries), dict(self._details)
+        return twin
+
+    def chunks(self) -> Iterator[Chunk]:
+        """The chunks in their order, without the detail that has been dropped."""
+        for number, (rank, step, summary) in enumerate(list(self._summaries)):
+            kept = self._details.get(step) if number else None
+            info = None if number else self.info
+            yield Chunk(rank, step, info, self.info.run_id, 0, summary, kept.detail if kept else b"")
 
     def _drop(self, step: int) -> None:
         if chunk := self._details.pop(step, None):

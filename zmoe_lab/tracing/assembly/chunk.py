@@ -81,6 +81,8 @@ def unpack(packed: Iterable[tuple[int, int, bytes]]) -> dict[str, pd.DataFrame]:
                             row[column] = escape_undecodable(text)  # Arrow holds only valid UTF-8
                 gathered[name] += rows
     frames = {name: pd.DataFrame(rows) for name, rows in singles.items()}
+    if "endings" in frames:  # only some ranks may know their place
+        frames["endings"] = frames["endings"].fillna(dict.fromkeys(_TEXT_COLUMNS["endings"], ""))
     return frames | {name: _stack(some) for name, some in blocks.items()}
 
 

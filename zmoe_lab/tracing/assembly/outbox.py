@@ -14,6 +14,10 @@ def set_sink(sink: Callable[[Chunk], object] | None) -> None:
     _sink = sink
 
 
+def has_sink() -> bool:
+    return _sink is not None
+
+
 def flush(error: BaseException | None = None) -> None:
     """Stop the open recordings and send their last chunks. `error` is what ended the work, if any.
 

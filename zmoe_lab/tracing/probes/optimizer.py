@@ -12,15 +12,25 @@ import torch
 from torch import Tensor
 
 from zmoe_lab.optim import CPUAdam, squared_norm
+from zmoe_lab.optim.kernels import FLOATS
 from zmoe_lab.tables.rounding import FLOAT32
 from zmoe_lab.tracing.assembly.chunk import StepRows
-from zmoe_lab.tracing.probes.sampling import Positions, SampledValues, TracedShard, Watchlist, readable
+from zmoe_lab.tracing.probes.sampling import (
+    ROWS_PER_STEP,
+    Positions,
+    SampledValues,
+    TracedShard,
+    Watchlist,
+    readable,
+)
 
 # Other packages' Adams, by package and class name, so that DeepSpeed need not be imported.
 _OTHER_ADAMS = {("torch", "Adam"), ("deepspeed", "DeepSpeedCPUAdam"), ("deepspeed", "FusedAdam")}
+_OTHER_ADAMS |= {("torch", "AdamW")}  # in torch 2.6 it is no kind of Adam, and no setting names its decay
 # Each reading, and its value where there was nothing to read. Moments that do not exist yet are zero.
 _COLUMNS = dict.fromkeys(("reduced", "handed", "master_before", "master_after", "m_after", "v_after"), np.nan)
 _COLUMNS |= {"m_before": 0.0, "v_before": 0.0}
+_UNPLANNED = {"schedule": "", "stride": -1, "detached": False}
 
 
 def describe_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +42,7 @@ def describe_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> d
         names = ("decoupled_weight_decay", "adamw_mode", "adam_w_mode")
         decoupled = next((group[name] for name in names if name in group), None)
         if decoupled is None:
-            decoupled = any(getattr(optimizer, name, False) for name in names)
+            decoupled = ("torch", "AdamW") in ancestors or any(getattr(optimizer, x, False) for x in names)
         rule = "adamw" if decoupled else "adam"
     beta1, beta2 = group["betas"] if rule != "other" else (np.nan, np.nan)
     numbers = {name: group.get(name) for name in ("lr", "eps", "weight_decay")}
@@ -48,14 +58,17 @@ def _squared(tensors: list[Tensor]) -> float | Tensor:
     if dense[0].is_cuda:  # the sum stays on the GPU, so that the host does not wait in mid-step
         norms = [torch.linalg.vector_norm(one, dtype=torch.float32) for one in dense]
         return torch.stack(norms).double().square().sum()
-    return squared_norm([one.cpu().contiguous() for one in dense])
+    dense = [one.cpu().contiguous() for one in dense]
+    rest = sum(float(torch.linalg.vector_norm(one)) ** 2 for one in dense if one.dtype not in FLOATS)
+    return squared_norm([one for one in dense if one.dtype in FLOATS]) + rest
 
 
 class OptimizerProbe:
     """Call the `read_` methods as one step goes by, any number of times each, and then `finish`."""
 
-    def __init__(self, watchlist: Watchlist, fresh: bool) -> None:
+    def __init__(self, watchlist: Watchlist, fresh: bool, trusts_counter: bool = False) -> None:
         self._watchlist = watchlist
+        self._trusts_counter = trusts_counter
         self._fresh = fresh  # the engine has made no update yet, whatever its optimizer's counter says
         self._counts = np.zeros(len(watchlist), dtype=np.int64)  # updates so far, for each element
         self._last_v = np.zeros(len(watchlist))  # Adam's second moment after the last of them
@@ -69,6 +82,19 @@ class OptimizerProbe:
         self._claimed = np.zeros(len(self._watchlist), dtype=np.int64)  # the optimizer's own step count
         self._stepping: list[tuple[torch.optim.Optimizer, Tensor, Positions]] = []
         self._device = ""
+        self.planned: dict[int, dict[str, Any]] = {}  # more columns for each group, by its `id`
+        # The gradient as backward left it, if the loop then changed it.
+        self.accumulated: np.ndarray | float = np.nan
+        self._handed_unscale = 1.0
+
+    def forget_reduced(self) -> None:
+        """The gradient has changed since `read_reduced`, so it will be read again."""
+        self._readings.pop("reduced", None)
+        self._squares = []
+
+    def reduced_values(self) -> np.ndarray:
+        """What `read_reduced` found at each sample, with any loss scale still in it."""
+        return self._readings["reduced"].column(len(self._watchlist))
 
     def read_working(self, when: str) -> None:
         self._readings[when] = self._watchlist.read_working()
@@ -90,7 +116,7 @@ class OptimizerProbe:
     def read_before(self, optimizer: torch.optim.Optimizer, skipped: Container[int] = ()) -> None:
         """The optimizer's settings and state before the update. `skipped` has ids of masters to ignore."""
         for group in optimizer.param_groups:
-            described = describe_group(optimizer, group)
+            described = describe_group(optimizer, group) | self.planned.get(id(group), _UNPLANNED)
             for master in group["params"]:
                 if (positions := self._watchlist.in_master.get(id(master))) is None or id(master) in skipped:
                     continue
@@ -102,8 +128,12 @@ class OptimizerProbe:
                     described["rule"] = "other"
             self._groups.append(described)
 
-    def read_handed(self) -> None:
-        """The `.grad` that is handed to the optimizer. For any but Adam, nothing else shows clipping."""
+    def read_handed(self, unscale: float = 1.0) -> None:
+        """The `.grad` that is handed to the optimizer. For any but Adam, nothing else shows clipping.
+
+        A fused optimizer may be handed the loss scale too, and multiplies by `unscale` itself.
+        """
+        self._handed_unscale = unscale
         for _, master, positions in self._stepping:
             if self._groups[self._group_of[positions.samples[0]]]["rule"] == "other":
                 self._readings["handed"].add(positions, master.grad)
@@ -118,38 +148,50 @@ class OptimizerProbe:
         self, optimizer: torch.optim.Optimizer, master: Tensor, positions: Positions, when: str
     ) -> bool:
         """Read a master and its moments. Returns whether they are precise enough to check Adam's rule."""
-        state = optimizer.state.get(master, {})
-        tensors = {"master": master, "m": state.get("exp_avg"), "v": state.get("exp_avg_sq")}
-        present = {name: x for name, x in tensors.items() if x is not None and x.numel() == master.numel()}
-        for name, tensor in present.items():
-            self._readings[f"{name}_{when}"].add(positions, tensor)
-        return all(tensor.element_size() >= 4 for tensor in present.values())
+        state, numel, precise = optimizer.state.get(master, {}), master.numel(), True
+        for name, tensor in (("master", master), ("m", state.get("exp_avg")), ("v", state.get("exp_avg_sq"))):
+            if tensor is not None and tensor.numel() == numel:
+                self._readings[f"{name}_{when}"].add(positions, tensor)
+                precise = precise and tensor.dtype.itemsize >= 4
+        return precise
 
     @property
     def lr(self) -> float:
         return self._groups[0]["lr"] if self._groups else np.nan
 
-    def finish(self, rows: StepRows, unscale: float, skipped: bool, finished: bool) -> dict[str, Any]:
-        """Write the step into `rows`, and return what was measured for its `norms` row."""
+    def finish(
+        self, rows: StepRows, unscale: float, skipped: bool, finished: bool, in_use: np.ndarray
+    ) -> dict[str, Any]:
+        """Write the step into `rows`, and return what was measured for its `norms` row.
+
+        `in_use` marks the samples that got a gradient from this rank's autograd.
+        """
         self.read_after()
         size = len(self._watchlist)
         columns = {name: self._readings[name].column(size, missing) for name, missing in _COLUMNS.items()}
         columns["reduced"] *= unscale
+        columns["handed"] *= self._handed_unscale
+        columns["accumulated"] = np.broadcast_to(self.accumulated, size)
+        summed = np.where(np.isnan(columns["accumulated"]), columns["reduced"], columns["accumulated"])
+        chosen = self._watchlist.in_use(in_use | (np.abs(summed) > 0), ROWS_PER_STEP)
+        owned = np.flatnonzero(chosen & (self._readings["reduced"].seen(size) | (self._group_of >= 0)))
         moved = columns["master_after"] != columns["master_before"]
         updated = not skipped and (finished or bool(moved[self._readings["master_after"].seen(size)].any()))
         clip_factor = np.nan
         if updated:
             self._count(columns)
+        columns |= {"group": self._group_of, "count": self._counts}
+        columns = {name: column[owned] for name, column in columns.items()}
+        if updated:
             columns["consumed"], clip_factor = self._consumed(columns)
         elif not skipped:  # the rank stopped before its optimizer ran, so there is no "after"
             columns = {name: column for name, column in columns.items() if not name.endswith("after")}
         del columns["handed"]
-        owned = np.flatnonzero(self._readings["reduced"].seen(size) | (self._group_of >= 0))
-        columns |= {"group": self._group_of, "count": self._counts}
-        rows.extend("updates", sample=owned, **{name: column[owned] for name, column in columns.items()})
+        self._watchlist.describe(rows, np.flatnonzero(chosen))
+        rows.extend("updates", sample=owned, **columns)
         for number, group in enumerate(self._groups):
             rows.add("hyperparameters", group=number, **group)
-        held = np.flatnonzero(self._readings["before"].seen(size))
+        held = np.flatnonzero(chosen & self._readings["before"].seen(size))
         working = {when: self._readings[when].column(size)[held] for when in ("before", "after")}
         rows.extend("weights", sample=held, **working)
         norms = {**self._norms(unscale), "clip_factor": clip_factor}
@@ -159,9 +201,13 @@ class OptimizerProbe:
     def _count(self, columns: dict[str, np.ndarray]) -> None:
         """Count each element's updates, so that a wrong bias correction shows.
 
-        The optimizer's own counter is trusted only if its state changed between steps, as when it is loaded.
+        An engine may make a dummy step. So its optimizer's own counter is trusted only if the state changed
+        between steps, as when it is loaded.
         """
         stepped = self._group_of >= 0
+        if self._trusts_counter:
+            self._counts = self._claimed + stepped
+            return
         undisturbed = np.array_equal(columns["v_before"], self._last_v) and self._last_v.any()
         for positions in () if undisturbed else self._watchlist.in_master.values():
             at = positions.samples
@@ -179,9 +225,9 @@ class OptimizerProbe:
         """The gradient that explains the change in Adam's first moment, and its ratio to the reduced one."""
 
         def setting(name: str) -> np.ndarray:
-            return np.array([*(group[name] for group in self._groups), np.nan])[self._group_of]
+            return np.array([*(group[name] for group in self._groups), np.nan])[columns["group"]]
 
-        rules = np.array([*(group["rule"] for group in self._groups), "other"])[self._group_of]
+        rules = np.array([*(group["rule"] for group in self._groups), "other"])[columns["group"]]
         beta1, beta2 = setting("beta1"), setting("beta2")
         m0, m1, v0, v1 = (columns[name] for name in ("m_before", "m_after", "v_before", "v_after"))
         decay = np.where(rules == "adam", setting("weight_decay") * columns["master_before"], 0.0)

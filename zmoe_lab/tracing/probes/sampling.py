@@ -1,7 +1,7 @@
 """Which elements of a model are watched, and how to read them without making the host wait."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +10,13 @@ from torch import Tensor
 
 from zmoe_lab.device.lab.memory import host_alias, on_lab
 from zmoe_lab.markup import escape_undecodable
+from zmoe_lab.tracing.assembly.chunk import StepRows
 
 SPREAD = 12  # watched elements per parameter, besides those at the ends of the tensor and of its shards
+MANY_ROWS = 128  # an embedding with more rows than this may leave all of those elements idle
+# Rows in use that are recorded for each shard of such an embedding. Every backward pass records more than the
+# optimizer step does, so that they include the step's rows even if some gradients are rounded to zero.
+ROWS_PER_STEP, ROWS_PER_PASS = 6, 24
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,11 @@ class TracedShard:
     copies: int = 1  # how many ranks own these same elements
     master: Tensor | None = None  # the optimizer's tensor, in which the shard begins at `offset`
     offset: int = 0
+    stand_in: Callable[[], Tensor | None] | None = None  # what forward uses, if that is not `param`
+
+    def leaf(self) -> Tensor | None:
+        """The tensor at which autograd delivers the gradient, if it exists yet."""
+        return self.param if self.stand_in is None else self.stand_in()
 
 
 def watched_elements(shard: TracedShard) -> list[int]:
@@ -46,8 +56,20 @@ def watched_elements(shard: TracedShard) -> list[int]:
     return sorted(index for index in spread | ends if 0 <= index < shard.numel)
 
 
+def watched_column(shard: TracedShard) -> np.ndarray:
+    """Flat indices of one element in every row."""
+    width = shard.numel // shard.shape[0]
+    return np.arange(random.Random(escape_undecodable(shard.name)).randrange(width), shard.numel, width)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or any other tensor as it is."""
+    return tensor if type(tensor) is Tensor else getattr(tensor, "_local_tensor", tensor)
+
+
 def readable(tensor: Tensor) -> Tensor:
     """`tensor` without its graph. One on `lab` is read straight from the host memory behind it."""
+    tensor = local(tensor)
     if not tensor.is_cpu and on_lab(tensor):
         return host_alias(tensor)
     return tensor.detach() if tensor.requires_grad else tensor
@@ -56,17 +78,19 @@ def readable(tensor: Tensor) -> Tensor:
 class Positions:
     """Where some watched elements lie in one tensor. `samples` has their numbers in the `Watchlist`."""
 
-    def __init__(self, samples: Iterable[int], positions: Iterable[int]) -> None:
-        self.samples = np.fromiter(samples, dtype=np.int64)
-        self._positions = torch.tensor(list(positions), dtype=torch.int64, device="cpu")
+    def __init__(self, samples: np.ndarray, positions: np.ndarray) -> None:
+        self.samples = samples
+        self._positions = torch.from_numpy(positions)
         self._on_device: Tensor | None = None
 
     def take(self, tensor: Tensor) -> Tensor:
         """A copy of the elements. From a GPU it stays there."""
+        if type(tensor) is Tensor and tensor.is_cpu and not (tensor.requires_grad or tensor.is_sparse):
+            return tensor.take(self._positions)  # most reads are of this kind
         tensor = readable(tensor.to_dense() if tensor.is_sparse else tensor)
         if tensor.is_cpu:
             return tensor.take(self._positions)
-        if self._on_device is None:
+        if self._on_device is None or self._on_device.device != tensor.device:
             self._on_device = self._positions.to(tensor.device, non_blocking=True)
         return tensor.take(self._on_device)
 
@@ -75,20 +99,22 @@ class SampledValues:
     """Values taken from many tensors. They reach the host together after the step, so it waits only once."""
 
     def __init__(self) -> None:
-        self._samples: list[np.ndarray] = []
-        self._values: list[Tensor] = []
+        # One list of pairs, because autograd's threads for two devices may add at the same time.
+        self._taken: list[tuple[np.ndarray, Tensor]] = []
 
     def __bool__(self) -> bool:
-        return bool(self._values)
+        return bool(self._taken)
 
     def add(self, positions: Positions, tensor: Tensor | None) -> None:
-        if tensor is not None and positions.samples.size and tensor.numel():
-            self._samples.append(positions.samples)
-            self._values.append(positions.take(tensor))
+        if tensor is not None and positions.samples.size and (tensor := local(tensor)).numel():
+            self._taken.append((positions.samples, positions.take(tensor)))
+
+    def _samples(self) -> np.ndarray:
+        return np.concatenate([samples for samples, _ in self._taken])
 
     def _numbers(self) -> np.ndarray:
-        values = self._values
-        if len({value.is_cpu for value in values}) > 1:  # partial offload
+        values = [value for _, value in self._taken]
+        if len(set(map(Tensor.get_device, values))) > 1:  # partial offload, or a model on several GPUs
             values = [value.cpu() for value in values]
         return torch.cat(values).cpu().double().numpy()
 
@@ -96,47 +122,75 @@ class SampledValues:
         """The value of each sample."""
         column = np.full(size, missing)
         if self:
-            column[np.concatenate(self._samples)] = self._numbers()
+            column[self._samples()] = self._numbers()
         return column
 
     def total(self, size: int) -> np.ndarray:
         """The sum of all that was taken for each sample."""
-        return np.bincount(np.concatenate(self._samples), self._numbers(), size) if self else np.zeros(size)
+        return np.bincount(self._samples(), self._numbers(), size) if self else np.zeros(size)
 
     def seen(self, size: int) -> np.ndarray:
         """Which samples were read. A NaN in `column` does not show that, since the value may be NaN."""
         seen = np.zeros(size, dtype=bool)
         if self:
-            seen[np.concatenate(self._samples)] = True
+            seen[self._samples()] = True
         return seen
 
 
 class Watchlist:
-    """All watched elements of one rank, numbered from 0."""
+    """All watched elements of one rank, numbered from 0.
 
-    def __init__(self, shards: Sequence[TracedShard]) -> None:
+    A step uses few rows of a large embedding, and no rank knows which ones the others will use. So one whole
+    column of it is watched, and `in_use` picks the rows that are worth recording.
+    """
+
+    def __init__(self, shards: Sequence[TracedShard], embeddings: Container[str] = ()) -> None:
         self.shards = list(shards)
-        self.coordinates: list[tuple[str, int]] = []
         self.unsharded: dict[str, Positions] = {}  # by name: positions in the unsharded parameter
         self.owned: dict[str, Positions] = {}  # by name: positions in this rank's shard
         # By `id` of the optimizer's tensor, which may hold the shards of many parameters: positions in it.
-        in_master: dict[int, list[tuple[int, int]]] = {}
+        in_master: dict[int, list[np.ndarray]] = {}
+        self._names: list[str] = []
+        self._indices: list[int] = []
+        self._columns: list[np.ndarray] = []  # the samples of an embedding's column, for each of its shards
         for shard in shards:
-            numbered = dict(enumerate(watched_elements(shard), start=len(self.coordinates)))
-            self.coordinates += [(shard.name, index) for index in numbered.values()]
-            owned = {
-                n: index - shard.start for n, index in numbered.items() if shard.start <= index < shard.stop
-            }
-            self.unsharded[shard.name] = Positions(numbered, numbered.values())
-            self.owned[shard.name] = Positions(owned, owned.values())
-            if shard.master is not None and owned:
-                in_master.setdefault(id(shard.master), []).extend(
-                    (n, at + shard.offset) for n, at in owned.items()
-                )
-        self.in_master = {key: Positions(*zip(*pairs, strict=True)) for key, pairs in in_master.items()}
+            indices = np.array(watched_elements(shard), dtype=np.int64)
+            if shard.name in embeddings and shard.shape[0] > MANY_ROWS:
+                column = np.setdiff1d(watched_column(shard), indices)
+                samples = len(self) + len(indices) + np.arange(len(column))
+                self._columns += np.split(samples, np.searchsorted(column, shard.cuts))
+                indices = np.concatenate([indices, column])
+            samples = len(self) + np.arange(len(indices))
+            self._names += [shard.name] * len(indices)
+            self._indices += indices.tolist()
+            mine = (shard.start <= indices) & (indices < shard.stop)
+            owned = np.stack([samples[mine], indices[mine] - shard.start])
+            self.unsharded[shard.name] = Positions(samples, indices)
+            self.owned[shard.name] = Positions(*owned)
+            if shard.master is not None and mine.any():
+                in_master.setdefault(id(shard.master), []).append(owned + np.array([[0], [shard.offset]]))
+        self.in_master = {key: Positions(*np.hstack(parts)) for key, parts in in_master.items()}
+        self._always = np.ones(len(self), dtype=bool)
+        for samples in self._columns:
+            self._always[samples] = False
+        self._described = np.zeros(len(self), dtype=bool)
 
     def __len__(self) -> int:
-        return len(self.coordinates)
+        return len(self._indices)
+
+    def in_use(self, has_gradient: np.ndarray, most: int) -> np.ndarray:
+        """Which samples to record: the fixed ones, and the first `most` in use of each embedding's shards."""
+        chosen = self._always.copy()
+        for samples in self._columns:
+            chosen[samples[has_gradient[samples]][:most]] = True
+        return chosen
+
+    def describe(self, rows: StepRows, samples: np.ndarray | None = None) -> None:
+        """Add the `coordinates` of those samples that have none yet. By default, of the fixed ones."""
+        samples = np.flatnonzero(self._always) if samples is None else samples
+        for sample in samples[~self._described[samples]].tolist():
+            rows.add("coordinates", sample=sample, parameter=self._names[sample], index=self._indices[sample])
+        self._described[samples] = True
 
     def read_working(self) -> SampledValues:
         reading = SampledValues()

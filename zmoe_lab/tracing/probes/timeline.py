@@ -1,7 +1,7 @@
 """Turn the engine's and the device's events into rows."""
 
-import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,13 @@ import torch
 
 from zmoe_lab import events
 from zmoe_lab.device import Accelerator
+from zmoe_lab.device.observer import is_engine
 from zmoe_lab.tables.schema import MEMORY_KINDS, rank_text
 from zmoe_lab.tracing.assembly.chunk import Row, StepRows
+from zmoe_lab.tracing.probes.dispatch import DispatchProbe
 from zmoe_lab.tracing.probes.sampling import readable
 
 MemoryReader = Callable[[], dict[str, dict[str, int]]]  # place -> kind -> bytes
-
-_ENGINE_SITE = re.compile(r"[/\\](deepspeed|zmoe_lab[/\\](engine|zero|moe|optim|comm|prune))[/\\]")
 
 
 class TimelineProbe:
@@ -26,6 +26,7 @@ class TimelineProbe:
         self.micro = 0
         self.phase = ""
         self._phase_row: Row = {}
+        self.dispatches = DispatchProbe()
         self._handlers: dict[type, Callable[[Any], None]] = {
             events.PhaseStarted: self._phase_started,
             events.PhaseEnded: self._phase_ended,
@@ -35,6 +36,8 @@ class TimelineProbe:
             events.GradientEdited: self._edited,
             events.WeightsEdited: self._edited,
             events.Routed: self._routed,
+            events.DispatchStarted: lambda event: self.dispatches.start(event, self.micro),
+            events.DispatchEnded: self.dispatches.end,
             events.Pruned: self._pruned,
             events.HostWaited: self._waited,
             events.Transferred: self._transferred,
@@ -62,8 +65,9 @@ class TimelineProbe:
             handler(event)
 
     def take_rows(self) -> StepRows:
-        """The rows so far. On a GPU this waits for the gates' counts."""
+        """The rows so far. On a GPU this waits for the gates' counts and the dispatches' reads."""
         self._write_routes()
+        self.dispatches.finish(self.rows)
         rows = self.rows
         self._begin()
         return rows
@@ -76,6 +80,7 @@ class TimelineProbe:
 
     def _phase_started(self, event: events.PhaseStarted) -> None:
         self.phase, self.micro = event.phase, event.micro
+        self.dispatches.enter_step(event.step)
         self._memory(f"before {event.phase}")
         self._phase_row = self._add("phases", start_us=self.now(), device_start_us=self._stream_now())
 
@@ -130,7 +135,9 @@ class TimelineProbe:
         self._add("edits", parameter=event.parameter, what="weights")
 
     def _routed(self, event: events.Routed) -> None:
-        self._routes.append((self.micro, event, torch.stack([readable(event.routed), readable(event.kept)])))
+        # The event's own tensors are not kept, or they would count as the run's memory.
+        routed, kept = counts = torch.stack([readable(event.routed), readable(event.kept)])
+        self._routes.append((self.micro, replace(event, routed=routed, kept=kept), counts))
         if len(self._routes) >= 1000:  # a long evaluation must not pile up tensors
             self._write_routes()
 
@@ -150,7 +157,7 @@ class TimelineProbe:
         self._add(
             "syncs", op=event.op, stream=event.stream, start_us=event.start_us - self._origin_us,
             duration_us=event.duration_us, site=event.site, code=event.code,
-            by_engine=bool(_ENGINE_SITE.search(event.site)),
+            by_engine=is_engine(event.site),
         )  # fmt: skip
 
     def _transferred(self, event: events.Transferred) -> None:
@@ -168,7 +175,8 @@ class TimelineProbe:
         row = self._add(
             "collectives", op=event.op, group=event.group, group_ranks=rank_text(event.group_ranks),
             label=event.label, numel=event.numel, bytes=event.nbytes, dtype=event.dtype, device=event.device,
-            issue_us=event.issue_us - self._origin_us, site=event.site,
+            issue_us=event.issue_us - self._origin_us, site=event.site, backend=event.backend,
+            module=event.module,
         )  # fmt: skip
         waiting = self._collectives[event.id] = [row]
         if self._bucket is not None and event.label == f"bucket {self._bucket['bucket']}":

@@ -108,6 +108,7 @@ def _summarize(name: str, profile: ProfileEvents, header: dict[str, Any]) -> _Pr
             "pageable_us": rows.pageable_copy_us(),
             "unlaunched": sum(work.kind == "kernel" and not profile.launch_of(work) for work in profile.work),
             "malformed": profile.malformed,
+            "escaped": header.get("escaped", 0),
         },
     )
 
@@ -198,6 +199,8 @@ def _remarks(recordings: list[_ProfileFile]) -> list[str]:
         )
     if total["unlaunched"]:
         remarks.append(f"Kernels with no recorded launch, and so no `issue_us`: {total['unlaunched']:,}.")
+    if total["escaped"]:
+        remarks.append(f"Names with a bare quote or backslash, read as they stand: {total['escaped']:,}.")
     if total["malformed"]:
         remarks.append(f"Events left out for lack of a name, a time or a duration: {total['malformed']:,}.")
     return remarks

@@ -6,7 +6,8 @@ from typing import Any
 from zmoe_lab.tracing.profiler.spans import Span
 
 _PYTHON_FRAME = re.compile(r"(?P<path>.+)\((?P<line>[0-9]+)\): (?P<function>.+)")
-_TORCH = re.compile(r"(^|[/\\])torch[/\\]")
+_PLUMBING = re.compile(r"(^|[/\\])(torch[/\\]|zmoe_lab[/\\](device|tracing)[/\\]|typing_extensions\.py)")
+_BACKWARD_NODE = "autograd::engine::evaluate_function"
 _PROFILER = re.compile(r"(^|[/\\])torch[/\\](autograd|profiler)[/\\]profiler\.py")
 _ENGINE = re.compile(r"(^|[/\\])(deepspeed|zmoe_lab[/\\](engine|zero|moe|optim|comm))[/\\]")
 
@@ -16,7 +17,10 @@ def locate(call: Span, stack: list[Span]) -> dict[str, Any]:
     python = [(index, match) for index, frame in enumerate(stack) if (match := _python_frame(frame))]
     # The profiler waits for the GPU as it stops. That is not the program's doing.
     callers = [pair for pair in python if _PROFILER.search(pair[1]["path"])]
-    callers = callers or [pair for pair in python if not _TORCH.search(pair[1]["path"])]
+    # What runs inside a backward formula is the model's doing, and not that of whoever started backward.
+    nodes = [index for index, frame in enumerate(stack) if frame.name.startswith(_BACKWARD_NODE)]
+    inside = [pair for pair in python if pair[0] > max(nodes, default=-1)]
+    callers = callers or [pair for pair in inside if not _PLUMBING.search(pair[1]["path"])]
     if callers:
         index, frame = callers[-1]
         return {

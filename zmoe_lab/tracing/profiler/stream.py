@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from zmoe_lab.tables import TraceError, limits
+from zmoe_lab.tracing.profiler.names import escape_names
 
 _CHUNK = 2**20
 _LOOKAHEAD = 32  # a number or a word this near the end of the buffer may go on in the next chunk
+_LONGEST_EVENT = 2**16  # this much is read past the start of a damaged event before it is given up
 _SPACE = re.compile(r"[ \t\r\n]*")
 _HEADER_KEYS = ("distributedInfo", "deviceProperties")
 
@@ -28,14 +30,17 @@ def foreign(file: Path | str, why: str) -> ForeignFileError:
 
 
 def read_events(file: Path, header: dict[str, Any]) -> Iterator[Any]:
-    """The events of `file`. By the time they end, `header` holds the top-level keys that matter."""
+    """The events of `file`. By the time they end, `header` holds the top-level keys that matter.
+
+    Under "escaped" it has the number of names that were not valid JSON, if there were any.
+    """
     try:
         with file.open("rb") as raw:
             packed = raw.read(2) == b"\x1f\x8b"
         if packed:
             _check_gzip(file)
         with (gzip.open if packed else open)(file, "rt", encoding="utf-8-sig", errors="replace") as text:
-            yield from _Parser(text, file).events(header)
+            yield from _Parser(text, file, header).events()
     except EOFError as error:
         raise _truncated(file, "gzip stream") from error
     except (gzip.BadGzipFile, zlib.error) as error:
@@ -67,27 +72,27 @@ def _truncated(file: Path, what: str) -> TraceError:
 class _Parser:
     """Walks the two outer levels of the JSON itself, and leaves each value to `json`."""
 
-    def __init__(self, text: TextIO, file: Path) -> None:
-        self._text, self._file = text, file
+    def __init__(self, text: TextIO, file: Path, header: dict[str, Any]) -> None:
+        self._text, self._file, self._header = text, file, header
         self._decoder = json.JSONDecoder(strict=False)  # names may hold raw control characters
         self._buffer, self._at = "", 0
         self._lines_before = 0
 
-    def events(self, header: dict[str, Any]) -> Iterator[Any]:
+    def events(self) -> Iterator[Any]:
         first = self._peek()
         if first == "":
             raise TraceError(f"{self._file} is empty.")
         if first == "[":  # early profilers wrote the bare list
             yield from self._list()
         elif first == "{":
-            yield from self._object(header)
+            yield from self._object()
         else:
             start = self._buffer[self._at : self._at + 12]
             raise foreign(self._file, f"it is not JSON, and starts with {start!r}")
         if self._peek():
             raise self._damaged("more text after the end", self._at)
 
-    def _object(self, header: dict[str, Any]) -> Iterator[Any]:
+    def _object(self) -> Iterator[Any]:
         found = False
         for _ in self._items("}"):
             key = self._value()
@@ -96,7 +101,10 @@ class _Parser:
                 found = True
                 yield from self._list()
             elif key in _HEADER_KEYS:
-                header[key] = self._value()
+                self._header[key] = self._value()
+            elif key == "traceName" and self._peek() == '"':  # the file's own path, and the last key
+                self._escape_names(key='"traceName": ')
+                self._value()
             else:
                 self._value()
         if not found:
@@ -141,8 +149,9 @@ class _Parser:
                 value, end = self._decoder.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
                 if error.pos + _LOOKAHEAD < len(self._buffer) and not error.msg.startswith("Unterminated"):
-                    raise self._damaged(error.msg.lower(), error.pos) from None
-                if not self._read_more():
+                    if not self._escape_names():
+                        raise self._damaged(error.msg.lower(), error.pos) from None
+                elif not (self._read_more() or self._escape_names()):
                     raise self._failure_at_end(error) from None
             except RecursionError:
                 raise limits.too_deep(self._file) from None
@@ -153,6 +162,19 @@ class _Parser:
                     limits.check_nesting(self._buffer[self._at : end], self._file)
                     self._at = end
                     return value
+
+    def _escape_names(self, key: str = "") -> bool:
+        """Mend all names in the buffer at once: an error for each would take far longer. False if none."""
+        while len(self._buffer) - self._at < _LONGEST_EVENT and self._read_more():
+            pass
+        # The buffer may end in the middle of a name, so its last event waits for the next chunk.
+        end = self._buffer.rfind('"ph":', self._at + _LONGEST_EVENT // 2)
+        end = len(self._buffer) if end < 0 else end
+        text, count = escape_names(key + self._buffer[self._at : end])
+        if count:
+            self._buffer = self._buffer[: self._at] + text[len(key) :] + self._buffer[end:]
+            self._header["escaped"] = self._header.get("escaped", 0) + count
+        return bool(count)
 
     def _failure_at_end(self, error: json.JSONDecodeError) -> TraceError:
         # A truncated file ends inside a string, a number or a word. Anything else is damage.

@@ -7,6 +7,7 @@ from zmoe_lab.moe import MoE
 from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tables.schema import dtype_name
 from zmoe_lab.tracing.probes.sampling import TracedShard
+from zmoe_lab.tracing.probes.schedule import ScheduleProbe
 from zmoe_lab.tracing.recorder import Recorder, Source
 from zmoe_lab.zero.core.shard import Shard
 
@@ -16,7 +17,9 @@ class NativeSource(Source):
         super().__init__()
         self._engine = engine
         self.accelerator = engine.accelerator
-        self.info = _describe(engine)
+        self.info, self.model = _describe(engine), engine.module
+        optimizers = [] if engine.optimizer is None else [engine.optimizer]
+        self.schedule = ScheduleProbe(optimizers, engine.lr_scheduler, search=False)
         self.shards = [_traced(shard) for shard in engine.shards.values()]
         self.step = engine.global_steps
         self.fresh = engine.global_steps == engine.skipped_steps

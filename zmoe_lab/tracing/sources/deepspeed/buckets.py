@@ -9,7 +9,7 @@ from zmoe_lab.events import BucketFilled, BucketFlushed, Kind
 from zmoe_lab.tracing.probes.sampling import TracedShard
 from zmoe_lab.tracing.recorder import Recorder
 from zmoe_lab.tracing.sources.deepspeed.layout import shards_masters
-from zmoe_lab.tracing.sources.deepspeed.patching import Patches
+from zmoe_lab.tracing.sources.patching import Patches
 
 _FILL = "reduce_independent_p_g_buckets_and_remove_grads"
 _FLUSHES = ("reduce_ipg_grads", "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads")

@@ -7,16 +7,20 @@ import torch
 
 from zmoe_lab.events import Routed
 from zmoe_lab.tracing.recorder import Recorder
+from zmoe_lab.tracing.sources.deepspeed.dispatch import DispatchWatcher
 from zmoe_lab.tracing.sources.deepspeed.layout import group_ranks, moe_layers
-from zmoe_lab.tracing.sources.deepspeed.patching import Patches
+from zmoe_lab.tracing.sources.patching import Patches
 
 
 def watch_gates(engine: Any, recorder: Recorder, patches: Patches) -> None:
     layers = list(moe_layers(engine))
     if recorder.info.ep_size and not layers:
-        patches.lack("routing", "the experts are not in a `deepspeed.moe` layer")
+        for table in ("routing", "dispatches"):
+            patches.lack(table, "the experts are not in a `deepspeed.moe` layer")
     for name, layer in layers:
-        observer = partial(_on_gate, recorder, name.removesuffix(".deepspeed_moe"), layer)
+        name = name.removesuffix(".deepspeed_moe")
+        patches.guarded("dispatches", DispatchWatcher(name, layer, recorder, patches).attach)(engine)
+        observer = partial(_on_gate, recorder, name, layer)
         recorder.source.undo.append(
             layer.gate.register_forward_hook(patches.guarded("routing", observer)).remove
         )

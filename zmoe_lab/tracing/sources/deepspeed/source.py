@@ -17,13 +17,14 @@ from zmoe_lab.events import GradientEdited, Phase, PhaseEnded, PhaseStarted
 from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tables.schema import dtype_name
 from zmoe_lab.tracing.probes.sampling import TracedShard
+from zmoe_lab.tracing.probes.schedule import ScheduleProbe
 from zmoe_lab.tracing.recorder import Recorder, Source
 from zmoe_lab.tracing.sources.deepspeed import layout
 from zmoe_lab.tracing.sources.deepspeed.buckets import BucketWatcher
 from zmoe_lab.tracing.sources.deepspeed.gates import watch_gates
 from zmoe_lab.tracing.sources.deepspeed.memory import MemoryCounter
-from zmoe_lab.tracing.sources.deepspeed.outputs import watch_outputs
-from zmoe_lab.tracing.sources.deepspeed.patching import Patches
+from zmoe_lab.tracing.sources.deepspeed.outputs import ScaledOutputs
+from zmoe_lab.tracing.sources.patching import Patches
 
 
 class DeepSpeedSource(Source):
@@ -35,12 +36,14 @@ class DeepSpeedSource(Source):
         self.accelerator = device.select(engine.device)
         self.shards = layout.list_parameters(engine)
         self.info = _describe(engine, self.accelerator, self.shards)
-        self._patches = Patches(self.info, self.undo)
+        self._patches = Patches(self.info, self.undo, f"DeepSpeed {self.info.source_version}")
         self._sharded = layout.shards_masters(engine)
         self._optimizers: list[torch.optim.Optimizer] = []
         self._patches.guarded("updates", self._find_masters)()
         self._memory = MemoryCounter(engine, self.shards, self._optimizers)
-        self.averages_ranks = getattr(engine, "gradient_average", True)
+        self.model = engine.module
+        self.schedule = ScheduleProbe(self._optimizers, engine.lr_scheduler, search=False)
+        self.rank_divisor = None if getattr(engine, "gradient_average", True) else 1
         self.step = engine.global_steps
         self.fresh = engine.global_steps == engine.skipped_steps
         self._micro = engine.micro_steps % engine.gradient_accumulation_steps()
@@ -52,7 +55,9 @@ class DeepSpeedSource(Source):
     def _find_masters(self) -> None:
         engine = self._engine
         if len(layout.group_ranks(engine.data_parallel_group)) != dist.get_world_size():
-            raise LookupError("the model is also split by tensor or sequence parallelism")
+            why = "the model is also split by tensor or sequence parallelism"
+            self._patches.lack("batches", why)  # such ranks are meant to share their data
+            raise LookupError(why)
         inner = getattr(engine.optimizer, "optimizer", engine.optimizer)
         switches = (getattr(engine, "zenflow", False), getattr(engine, "zero_quantized_gradients", bool)())
         if any(switches) or re.search("Onebit|ZeroOne|Muon", type(inner).__name__):
@@ -67,6 +72,7 @@ class DeepSpeedSource(Source):
     def attach(self, recorder: Recorder) -> None:
         self._recorder, engine, patches = recorder, self._engine, self._patches
         self.undo.append(self.accelerator.hooks.subscribe(recorder.on_event))
+        self._outputs = ScaledOutputs(recorder.autograd, self.shards)
         self._buckets = BucketWatcher(engine, recorder, patches)
         patches.guarded("routing", watch_gates)(engine, recorder, patches)
         patches.wrap(engine, "forward", self._around_forward)
@@ -102,9 +108,9 @@ class DeepSpeedSource(Source):
             self._abandoned = True
 
     @contextmanager
-    def _phase(self, phase: Phase, loss: Tensor | None = None, averaged: bool = True) -> Iterator[None]:
+    def _phase(self, phase: Phase, **fields: Any) -> Iterator[None]:
         """No end is sent after an error, so that the trace says where it happened."""
-        self._recorder.on_event(PhaseStarted(phase, self._recorder.step, self._micro, loss, averaged))
+        self._recorder.on_event(PhaseStarted(phase, self._recorder.step, self._micro, **fields))
         yield
         self._recorder.on_event(PhaseEnded(phase, self._recorder.step, self._micro))
 
@@ -112,9 +118,9 @@ class DeepSpeedSource(Source):
         if self._had_backward and torch.is_grad_enabled():  # Accelerate calls `step` once per window only
             self._micro, self._had_backward = self._micro + 1, False
         self._buckets.restart_numbers()
-        with self._phase("forward"):
+        with self._phase("forward", inputs=(args, kwargs)):
             outputs = forward(*args, **kwargs)
-        watch_outputs(outputs, self._recorder.autograd.add_factor)
+        self._outputs.watch(outputs)
         return outputs
 
     def _around_backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +130,7 @@ class DeepSpeedSource(Source):
         if self._abandoned:
             self._recorder.autograd.discard_window()
         self._had_backward, self._abandoned = True, False
-        with self._phase("backward", loss, averaged):
+        with self._phase("backward", loss=loss, averaged=averaged), self._outputs.watching_bypasses(loss):
             result = backward(loss, *args, **kwargs)
         self._versions = self._gradient_versions()
         return result
@@ -137,7 +143,8 @@ class DeepSpeedSource(Source):
         engine, recorder = self._engine, self._recorder
         if not self._had_backward:  # `loss.backward()`, which newer releases allow
             seed = self._loss_scale() / engine.gradient_accumulation_steps()
-            recorder.autograd.add_plain_backward(self._micro, seed, recorder.weight(averaged=True))
+            weight = recorder.weight(averaged=True)
+            recorder.autograd.add_plain_backward(self._micro, seed, weight, recorder.take_batch())
         elif not self._sharded:
             for name, version in self._gradient_versions().items():
                 if version != self._versions.get(name):

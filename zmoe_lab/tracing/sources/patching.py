@@ -1,10 +1,10 @@
 """Watch another library's methods without changing what they do."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from zmoe_lab.tables.data import RunInfo
+from zmoe_lab.tracing.probes.wrapping import wrap
 
 Observer = Callable[..., object]
 
@@ -12,16 +12,13 @@ Observer = Callable[..., object]
 class Patches:
     """Installs observers on methods. One that fails, as on an unknown release, is switched off for good."""
 
-    def __init__(self, info: RunInfo, undo: list[Callable[[], object]]) -> None:
-        self._info, self._undo = info, undo
+    def __init__(self, info: RunInfo, undo: list[Callable[[], object]], library: str) -> None:
+        self._info, self._undo, self._library = info, undo, library
         self._broken: set[str] = set()
 
     def lack(self, table: str, why: str) -> None:
         """Note in the trace why `table` could not be filled."""
-        version = self._info.source_version
-        self._info.lacks.setdefault(
-            table, f"The tracer cannot follow this part of DeepSpeed {version}: {why}."
-        )
+        self._info.lacks.setdefault(table, f"The tracer cannot follow this part of {self._library}: {why}.")
 
     def guarded(self, table: str, observer: Observer) -> Callable[..., None]:
         """`observer`, which fills `table`, wrapped so that its errors never reach the training loop."""
@@ -38,26 +35,7 @@ class Patches:
         return run
 
     def wrap(self, target: Any, name: str, around: Callable[..., Any]) -> bool:
-        """Call `around(method, *args, **kwargs)` in place of the method. False if there is none."""
-        method = getattr(target, name, None)
-        if not callable(method):
-            return False
-        own, active = vars(target), True
-        shadowed = name in own
-
-        @functools.wraps(method)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(method, *args, **kwargs) if active else method(*args, **kwargs)
-
-        def restore() -> None:
-            nonlocal active
-            active = False
-            if own.get(name) is wrapper:  # if someone has wrapped it since, it stays and only passes calls on
-                own.update({name: method}) if shadowed else own.pop(name)
-
-        own[name] = wrapper
-        self._undo.append(restore)
-        return True
+        return wrap(target, name, around, self._undo)
 
     def before(self, target: Any, name: str, table: str, observer: Observer) -> bool:
         """Give the method's arguments to `observer` first, which fills `table`."""
