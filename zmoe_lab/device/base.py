@@ -67,6 +67,17 @@ class Accelerator:
         """When the compute work enqueued so far will have run, as far as is known without waiting."""
         return self.now_us()
 
+    def origin_us(self) -> float:
+        """The zero for a trace that begins now. On the modelled clock, all ranks have the same one."""
+        return self.now_us()
+
+    def idle_us(self) -> float:
+        """When this rank's host and device will both have nothing left to do, on the modelled clock."""
+        return 0.0
+
+    def resume_at(self, time_us: float) -> None:
+        """All ranks begin new work together at this modelled time, which is no earlier than `idle_us`."""
+
     def allocated_bytes(self) -> int | None:
         """Live device memory, or None where the device keeps no account."""
         return None

@@ -22,7 +22,7 @@ class TimelineProbe:
     def __init__(self, accelerator: Accelerator, read_memory: MemoryReader, often: bool) -> None:
         self._memory_often = often  # read memory at each flush and gather too, not only around phases
         self._accelerator, self._read_memory = accelerator, read_memory
-        self._origin_us = accelerator.now_us()
+        self._origin_us = accelerator.origin_us()
         self.micro = 0
         self.phase = ""
         self._phase_row: Row = {}
