@@ -72,19 +72,26 @@ class Claims:
 
 
 class Recorder:
-    def __init__(self, source: Source, max_bytes: int) -> None:
+    def __init__(self, source: Source, max_bytes: int, profile: bool = True) -> None:
         self.source, self._max_bytes = source, max_bytes
         self.listeners: list[Callable[[Chunk], object]] = []  # each is given every chunk, once it is in `log`
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.info = source.info
         self.info.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self.info.ranks, self.info.run_id = [self.rank], _shared_id(source)
+        # Virtual CUDA also says "cuda", but it announces its own waits, copies and kernels.
+        on_gpu = self.info.device == "cuda" and source.accelerator.clock == "measured"
+        if source.accelerator.clock == "modelled":
+            self.info.hardware = source.accelerator.profile.name  # type: ignore[attr-defined]
         if self.info.device == "cpu":
             why = "The CPU has no device to wait for or copy to."
             if self.info.source == "zmoe_lab":
                 why += ' Run on device="lab" to see this.'
             self.info.lacks |= {"syncs": why, "transfers": why}
-        elif self.info.device == "cuda":
+        elif on_gpu and not profile:
+            why = "On a GPU only the profiler sees this, and the trace was made with `profile=False`."
+            self.info.lacks |= dict.fromkeys(("syncs", "transfers", "kernels"), why)
+        elif on_gpu:
             self.info.notes.append(
                 f"Waits, copies and kernels are profiled in the first {PROFILED_STEPS} steps only."
             )
@@ -106,7 +113,7 @@ class Recorder:
         self.autograd.listeners.append(self.arrivals.on_gradient)
         self.optimizer = OptimizerProbe(watchlist, source.fresh, source.trusts_counter)
         self._batch = Batch()
-        self._gpu_times = GpuTimes(enabled=self.info.device == "cuda")
+        self._gpu_times = GpuTimes(enabled=on_gpu and profile)
         self.step = source.step
         self.saw_all_passes = not source.mid_window  # if not, this step's gradients cannot be checked
         self._begin_step()

@@ -120,20 +120,27 @@ def _ending(error: BaseException, tracker: PlaceTracker) -> Row:
 
 
 def trace(
-    engine: Any, *, optimizer: Any = None, folder: PathLike | None = None, max_bytes: int = DEFAULT_MAX_BYTES
+    engine: Any,
+    *,
+    optimizer: Any = None,
+    folder: PathLike | None = None,
+    max_bytes: int = DEFAULT_MAX_BYTES,
+    profile: bool = True,
 ) -> Recording:
     """Start recording `engine` on this rank. Results stay the same to the bit.
 
     `engine` is ours or DeepSpeed's. It may also be a plain, DDP or FSDP2 model, given with its `optimizer`.
     Use the result in a `with` block or call `stop()`. With a `folder`, each step is saved there as it
     finishes, so that a job that hangs or is killed leaves a trace. Past `max_bytes` of detail, older steps
-    are thinned out.
+    are thinned out. On a GPU, `profile=False` keeps the tracer from ever starting `torch.profiler`.
     """
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, int | float) or not max_bytes > 0:
         raise ValueError(f"max_bytes must be a positive number of bytes, not {max_bytes!r}.")
-    return record(source_for(engine, optimizer), folder, max_bytes)
+    return record(source_for(engine, optimizer), folder, max_bytes, profile)
 
 
-def record(source: Source, folder: PathLike | None, max_bytes: int = DEFAULT_MAX_BYTES) -> Recording:
+def record(
+    source: Source, folder: PathLike | None, max_bytes: int = DEFAULT_MAX_BYTES, profile: bool = True
+) -> Recording:
     path = None if folder is None else prepare(folder)
-    return Recording(Recorder(source, max_bytes), path, max_bytes)
+    return Recording(Recorder(source, max_bytes, profile), path, max_bytes)

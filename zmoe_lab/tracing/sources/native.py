@@ -77,7 +77,6 @@ def _describe(engine: Any) -> RunInfo:
     return RunInfo(
         source_version=__version__,
         device=accelerator.name,
-        hardware=accelerator.profile.name if accelerator.name == "lab" else "",
         clock=accelerator.clock,
         stage=settings.zero.stage,
         ep_size=max((one.ep_size for one in engine.module.modules() if isinstance(one, MoE)), default=None),
