@@ -29,6 +29,7 @@ class CudaMarker(Marker):
 class CudaAccelerator(Accelerator):
     name = "cuda"
     backend = "nccl"
+    _counters: dict[str, int] | None = None  # the allocator's, at the last `take_peak_bytes`
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,7 +70,17 @@ class CudaAccelerator(Accelerator):
     def allocated_bytes(self) -> int:
         return torch.cuda.memory_allocated(self.device)
 
-    def take_peak_bytes(self) -> int:
-        peak = torch.cuda.max_memory_allocated(self.device)
-        torch.cuda.reset_peak_memory_stats(self.device)
-        return peak
+    def take_peak_bytes(self) -> int | None:
+        """None if the allocator's counters do not show it.
+
+        The allocator keeps one peak, and resetting that would falsify the job's own `max_memory_allocated`.
+        """
+        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+        before, self._counters = self._counters, stats.get("allocated_bytes", {}).get("all")
+        if not (before and (now := self._counters)):
+            return None
+        if now["peak"] > before["peak"]:
+            return now["peak"]
+        if now["freed"] == before["freed"]:  # it has only grown
+            return now["current"]
+        return before["current"] if now["allocated"] == before["allocated"] else None

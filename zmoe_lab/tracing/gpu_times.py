@@ -1,95 +1,182 @@
-"""On CUDA, only `torch.profiler` sees waits, copies and kernels. It is slow, so few steps are profiled."""
+"""On a GPU, only `torch.profiler` sees waits, copies and kernels. This decides when it runs.
 
-import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+It is slow and keeps every call in memory, so it runs for a few steps, and pauses whenever the job does
+something other than train. The job's own profiler always comes first, and no error of ours reaches the job.
+"""
+
+import atexit
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
 
-from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tracing.assembly.chunk import StepRows
+from zmoe_lab.tracing.gpu.other_profilers import OtherProfilers
+from zmoe_lab.tracing.gpu.rows import add_profile
+from zmoe_lab.tracing.gpu.session import OWN_READS, Session, has_open_operator, mark, without_own_reads
+from zmoe_lab.tracing.gpu.timer import MainThreadTimer
 from zmoe_lab.tracing.profiler import from_events
-from zmoe_lab.tracing.profiler.stream import read_events
+
+__all__ = ["PROFILED_STEPS", "GpuTimes", "add_profile", "without_own_reads"]
 
 PROFILED_STEPS = 8
-_OWN_READS = "zmoe_lab reads"
-_ON_HOST = ("cpu_op", "cuda_runtime", "cuda_driver", "python_function", "user_annotation")
+MOST_PASSES = 32  # forward and backward passes of one step
+# In the processor's time, so waiting for data costs nothing. A pass that compiles or generates may be long.
+LONGEST_GAP_S, LONGEST_PASS_S = 0.25, 5.0
+
+_UNSEEN = "Some waits, copies and kernels were not recorded, because "
+_OTHER_PROFILER = _UNSEEN + "the job ran a profiler of its own. `zl.load_trace` opens what that one wrote."
+_EVALUATION = _UNSEEN + "the profiler pauses for a forward pass without gradients."
+_MANY_PASSES = _UNSEEN + f"only the first {MOST_PASSES} passes of a step are profiled."
+_TOO_LONG = _UNSEEN + (
+    f"the profiler pauses after {LONGEST_PASS_S:g} s of the host's work in a pass, or {LONGEST_GAP_S:g} s "
+    "between two."
+)
+_FORK = _UNSEEN + "the profiler pauses when the job forks, as it does to start a DataLoader's workers."
+_OTHER_THREAD = _UNSEEN + "the job trains on another thread than the one that began the trace."
+
+_instances: "weakref.WeakSet[GpuTimes]" = weakref.WeakSet()
 
 
 class GpuTimes:
     def __init__(self, enabled: bool) -> None:
+        self.notes: list[str] = []  # for the trace: what was missed, and why
         self._steps_left = PROFILED_STEPS if enabled else 0
-        self._profile: profile | None = None
-        self._start_us = 0.0
+        self._thread = threading.current_thread()
+        self._others = OtherProfilers(self._make_way) if enabled else None
+        self._running: Session | None = None
+        self._ended: list[Session] = []  # this step's
+        self._timer: MainThreadTimer | None = None
+        self._deadline_s = math.inf
+        self._passes = 0
+        _instances.add(self)
+
+    def phase_started(self, phase: str, clock: Callable[[], float]) -> None:
+        self._allow(LONGEST_PASS_S)
+        if phase == "forward" and not torch.is_grad_enabled():
+            self._pause(_EVALUATION)
+            return
+        self._passes += 1
+        if self._passes > MOST_PASSES and phase != "step":
+            self._pause(_MANY_PASSES)
+        else:
+            self.start(clock)
+
+    def phase_ended(self) -> None:
+        self._allow(LONGEST_GAP_S)
+
+    def follow_gap(self, clock: Callable[[], float]) -> None:
+        """Profile from the end of a step on, where a loop logs its loss and uploads the next batch."""
+        if self._thread is threading.main_thread():  # elsewhere, nothing could end a long gap
+            self.start(clock)
+            self.phase_ended()
 
     def start(self, clock: Callable[[], float]) -> None:
-        """PyTorch allows one profiler at a time, and the user's own comes first."""
-        if self._profile is not None or not self._steps_left or torch.autograd._profiler_enabled():
+        if self._running is not None or not self._steps_left or self._others is None:
             return
-        self._steps_left -= 1
-        self._profile = profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], with_stack=True)
-        self._profile.start()
-        self._start_us = clock()
+        if threading.current_thread() is not self._thread:
+            self._note(_OTHER_THREAD)
+        elif self._others.active:
+            self._note(_OTHER_PROFILER)
+        elif self._can_switch():
+            with self._guarded(), self._others.ignoring():
+                self._running = Session(clock)
+                self._allow(LONGEST_PASS_S)
+                if self._thread is threading.main_thread():
+                    self._timer = MainThreadTimer(self._check)
 
     def own_reads(self) -> AbstractContextManager[Any]:
         """Mark the probes' reads in the profile, so that they are not blamed on the user's program."""
-        return record_function(_OWN_READS) if self._profile is not None else nullcontext()
+        return mark(OWN_READS) if self._running is not None else nullcontext()
 
     def stop(self, rows: StepRows) -> None:
-        """Add what the profiler saw to the step's rows."""
-        running, self._profile = self._profile, None
-        if running is not None:
-            running.stop()
-            with tempfile.TemporaryDirectory() as folder:
-                file = Path(folder, "step.json")
-                running.export_chrome_trace(str(file))
-                events = list(read_events(file, {}))
-            add_profile(rows, from_events(without_own_reads(events)), self._start_us)
+        """The step is over. Add what the profiler saw to its rows."""
+        last = self._running
+        self._pause()
+        ended, self._ended, self._passes = self._ended, [], 0
+        self._steps_left = max(0, self._steps_left - bool(ended))
+        for session in ended:
+            with self._guarded():
+                events, start_us = session.read()
+                add_profile(rows, from_events(events), start_us)
+                # Such as a compiled region around the whole step. Its end would corrupt the next session.
+                if session is last and has_open_operator(events):
+                    raise RuntimeError("an operator was still running when the step ended")
+        if not self._steps_left:
+            self.close()
+
+    def close(self) -> None:
+        """Never profile again, and leave torch as it was."""
+        self._steps_left = 0
+        self._pause()
+        if self._others is not None and self._running is None:
+            self._others.close()
+            self._others = None
+
+    def _can_switch(self) -> bool:
+        """The profiler's state belongs to a thread, and autograd puts its own copy back after backward."""
+        if threading.current_thread() is not self._thread or torch._C._current_graph_task_id() >= 0:
+            return False
+        # Stopping waits for the GPU, which is an error while a CUDA graph is being captured.
+        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+    def _pause(self, why: str = "") -> None:
+        others = self._others
+        if self._running is None or others is None or not self._can_switch():
+            return
+        if others.prepared:  # it has displaced ours, and stopping now would stop that one too
+            return
+        timer, self._timer = self._timer, None
+        if timer is not None:  # first, or its call could come in here and stop the session twice
+            timer.cancel()
+        session, self._running = self._running, None
+        if session is None:
+            return
+        self._note(why)
+        with self._guarded(), others.ignoring():
+            session.stop()
+            self._ended += [] if session.displaced else [session]
+
+    def _make_way(self) -> None:
+        self._pause(_OTHER_PROFILER)
+        if self._running is not None:  # the other one is on another thread, or inside backward
+            self._running.displaced = True
+            self._note(_OTHER_PROFILER)
+
+    def _allow(self, seconds: float) -> None:
+        if self._running is not None and threading.current_thread() is self._thread:
+            self._deadline_s = time.thread_time() + seconds
+
+    def _check(self) -> None:
+        if not self._steps_left:  # it was closed at a moment when it could not stop
+            self.close()
+        elif time.thread_time() > self._deadline_s:
+            self._pause(_TOO_LONG)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._steps_left = 0
+            self._note(f"{_UNSEEN}profiling had to end ({type(error).__name__}: {error}).")
+
+    def _note(self, note: str) -> None:
+        if note and note not in self.notes:
+            self.notes.append(note)
 
 
-def without_own_reads(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    spans = [
-        (one["tid"], one["ts"], one["ts"] + one["dur"]) for one in events if one.get("name") == _OWN_READS
-    ]
-
-    def inside(event: dict[str, Any]) -> bool:
-        on_host = event.get("cat") in _ON_HOST
-        return on_host and any(
-            event["tid"] == tid and start <= event["ts"] <= end for tid, start, end in spans
-        )
-
-    launched = {one.get("args", {}).get("correlation") for one in events if inside(one)} - {None}
-    return [
-        one for one in events if not inside(one) and one.get("args", {}).get("correlation") not in launched
-    ]
+def _pause_all(why: str = "") -> None:
+    for times in list(_instances):
+        times._pause(why)
 
 
-def add_profile(rows: StepRows, seen: TraceData, start_us: float) -> None:
-    """Add the profile's waits, copies and kernels to a step's rows. The profile began at `start_us`."""
-
-    def shifted(table: str) -> list[Any]:
-        frame = seen.tables[table]
-        moments = {
-            name: frame[name] + start_us for name in ("issue_us", "start_us", "end_us") if name in frame
-        }
-        return frame.assign(**moments).to_dict("records")
-
-    phases = [phase for phase in rows.single["phases"] if "end_us" in phase]
-    for table, moment in (("syncs", "start_us"), ("transfers", "issue_us"), ("kernels", "issue_us")):
-        for row in shifted(table):
-            around = next((one for one in phases if one["start_us"] <= row[moment] <= one["end_us"]), {})
-            rows.add(table, **row | {"phase": around.get("phase", ""), "micro": around.get("micro", -1)})
-
-    # Both lists are in the order of the calls. If they match up, the GPU's times replace the host's.
-    ours = [
-        row for row in rows.single["collectives"] if row["device"] == "cuda" and row["issue_us"] >= start_us
-    ]
-    theirs = [row for row in shifted("collectives") if row["device"] == "cuda"]
-    if len(ours) == len(theirs):
-        buckets = {(row["micro"], f"bucket {row['bucket']}"): row for row in rows.single["buckets"]}
-        for row, timed in zip(ours, theirs, strict=True):
-            for target in (row, buckets.get((row["micro"], row["label"]), {})):
-                target.update(start_us=timed["start_us"], end_us=timed["end_us"])
+atexit.register(_pause_all)  # a recording need not be stopped, but Python must not exit under the profiler
+if hasattr(os, "register_at_fork"):  # a child would inherit the profiler, and record for as long as it lives
+    os.register_at_fork(before=lambda: _pause_all(_FORK))

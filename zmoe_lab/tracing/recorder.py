@@ -31,7 +31,7 @@ from zmoe_lab.tracing.probes.loss_terms import watch_additions
 from zmoe_lab.tracing.probes.optimizer import OptimizerProbe
 from zmoe_lab.tracing.probes.sampling import TracedShard, Watchlist
 from zmoe_lab.tracing.probes.schedule import ScheduleProbe
-from zmoe_lab.tracing.probes.timeline import TimelineProbe
+from zmoe_lab.tracing.probes.timeline import TimelineProbe, is_real_gpu
 
 
 class Source(ABC):
@@ -79,8 +79,7 @@ class Recorder:
         self.info = source.info
         self.info.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self.info.ranks, self.info.run_id = [self.rank], _shared_id(source)
-        # Virtual CUDA also says "cuda", but it announces its own waits, copies and kernels.
-        on_gpu = self.info.device == "cuda" and source.accelerator.clock == "measured"
+        on_gpu = is_real_gpu(source.accelerator)
         if source.accelerator.clock == "modelled":
             self.info.hardware = source.accelerator.profile.name  # type: ignore[attr-defined]
         if self.info.device == "cpu":
@@ -93,7 +92,8 @@ class Recorder:
             self.info.lacks |= dict.fromkeys(("syncs", "transfers", "kernels"), why)
         elif on_gpu:
             self.info.notes.append(
-                f"Waits, copies and kernels are profiled in the first {PROFILED_STEPS} steps only."
+                f"Waits, copies and kernels are profiled in the first {PROFILED_STEPS} steps only. Other "
+                "steps have no times on the device."
             )
         self.log = RankLog()
         self.running = True
@@ -151,6 +151,8 @@ class Recorder:
         if isinstance(event, PhaseStarted):
             self._phase_started(event)
         self.timeline.record(event)
+        if isinstance(event, PhaseEnded) and event.phase != "step":
+            self._gpu_times.phase_ended()
         if isinstance(event, PhaseEnded) and event.phase == "forward":
             self._calls.stop()
         elif isinstance(event, PhaseEnded) and event.phase == "backward":
@@ -158,14 +160,15 @@ class Recorder:
         elif isinstance(event, PhaseEnded) and event.phase == "step":
             with self._closing:
                 self._close_step(finished=True)
+                self._gpu_times.follow_gap(self.timeline.now)
 
     def _phase_started(self, event: PhaseStarted) -> None:
         if self.timeline.phase == "backward":  # backward never ended: it raised, and the program went on
             self.saw_all_passes = False
         elif self.timeline.phase == "step":
             self._close_step(finished=False)
+        self._gpu_times.phase_started(event.phase, self.timeline.now)
         if np.isnan(self._start_us):
-            self._gpu_times.start(self.timeline.now)
             self._start_us = self.timeline.now()
         if event.phase == "forward" and torch.is_grad_enabled():
             if self.arrivals.wants_calls() | self._auxiliary.wants_calls():
@@ -226,6 +229,7 @@ class Recorder:
         # Another thread gets here only if training hangs. Stopping a profiler would then wait for ever.
         if threading.current_thread() is self._thread:
             self._gpu_times.stop(self.timeline.rows)
+        self.info.notes += [note for note in self._gpu_times.notes if note not in self.info.notes]
         with self.reading(), np.errstate(all="ignore"):
             rows = self.timeline.take_rows()
             had_backward = bool(self.autograd.passes)
@@ -290,6 +294,7 @@ class Recorder:
     def _detach(self) -> None:
         while self.source.undo:
             self.source.undo.pop()()
+        self._gpu_times.close()
         self.autograd.remove()
         self._calls.stop()
 

@@ -33,10 +33,38 @@ _COLUMNS |= {"m_before": 0.0, "v_before": 0.0}
 _UNPLANNED = {"schedule": "", "stride": -1, "detached": False}
 
 
+def _ancestors(optimizer: torch.optim.Optimizer) -> set[tuple[str, str]]:
+    return {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(optimizer).__mro__}
+
+
+def _later(value: object) -> float | Tensor:
+    """A number as it is now. One on a GPU stays there until the step is over, since reading it is a wait."""
+    if isinstance(value, Tensor) and not (value := readable(value)).is_cpu:
+        return value.reshape(()).clone()
+    return float(value) if isinstance(value, int | float | np.number | Tensor) else np.nan
+
+
+def _numbers(values: list[float | Tensor]) -> list[float]:
+    """What `_later` kept, with one wait for each device."""
+    on_device = defaultdict(list)
+    for value in values:
+        if isinstance(value, Tensor):
+            on_device[value.device].append(value)
+    read = {device: iter(torch.stack(some).tolist()) for device, some in on_device.items()}
+    return [next(read[one.device]) if isinstance(one, Tensor) else one for one in values]
+
+
+def _counted_on(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Tensor | None:
+    """DeepSpeed's FusedAdam counts a whole group's steps on the last of its tensors that has a gradient."""
+    if ("deepspeed", "FusedAdam") not in _ancestors(optimizer):
+        return None
+    last_first = group["params"][::-1]
+    return next((one for one in last_first if one.grad is not None), next(iter(last_first), None))
+
+
 def describe_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
     """The rule that the optimizer claims to follow for this group, as a `hyperparameters` row."""
-    rule = "other"
-    ancestors = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(optimizer).__mro__}
+    rule, ancestors = "other", _ancestors(optimizer)
     is_adam = isinstance(optimizer, CPUAdam) or ancestors & _OTHER_ADAMS
     if is_adam and not group.get("amsgrad") and not group.get("maximize"):
         names = ("decoupled_weight_decay", "adamw_mode", "adam_w_mode")
@@ -46,10 +74,10 @@ def describe_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> d
         rule = "adamw" if decoupled else "adam"
     beta1, beta2 = group["betas"] if rule != "other" else (np.nan, np.nan)
     numbers = {name: group.get(name) for name in ("lr", "eps", "weight_decay")}
+    numbers |= {"beta1": beta1, "beta2": beta2}
     return {
-        "rule": rule, "beta1": float(beta1), "beta2": float(beta2),
-        "bias_correction": bool(group.get("bias_correction", True)),
-        **{name: float(x) if isinstance(x, int | float | Tensor) else np.nan for name, x in numbers.items()},
+        "rule": rule, "bias_correction": bool(group.get("bias_correction", True)),
+        **{name: _later(value) for name, value in numbers.items()},
     }  # fmt: skip
 
 
@@ -79,7 +107,7 @@ class OptimizerProbe:
         self._squares: list[tuple[str, int, float | Tensor]] = []  # kind, copies, sum of squares
         self._groups: list[dict[str, Any]] = []
         self._group_of = np.full(len(self._watchlist), -1)  # each element's place in `_groups`, or -1
-        self._claimed = np.zeros(len(self._watchlist), dtype=np.int64)  # the optimizer's own step count
+        self._counters: list[tuple[Positions, float | Tensor]] = []  # the optimizer's own step counts
         self._stepping: list[tuple[torch.optim.Optimizer, Tensor, Positions]] = []
         self._device = ""
         self.planned: dict[int, dict[str, Any]] = {}  # more columns for each group, by its `id`
@@ -117,12 +145,13 @@ class OptimizerProbe:
         """The optimizer's settings and state before the update. `skipped` has ids of masters to ignore."""
         for group in optimizer.param_groups:
             described = describe_group(optimizer, group) | self.planned.get(id(group), _UNPLANNED)
+            counted_on = _counted_on(optimizer, group)
             for master in group["params"]:
                 if (positions := self._watchlist.in_master.get(id(master))) is None or id(master) in skipped:
                     continue
-                state = optimizer.state.get(master, {})
+                state = optimizer.state.get(master if counted_on is None else counted_on, {})
                 self._group_of[positions.samples] = len(self._groups)
-                self._claimed[positions.samples] = int(state.get("step", group.get("step", 0)))
+                self._counters.append((positions, _later(state.get("step", group.get("step", 0)))))
                 self._stepping.append((optimizer, master, positions))
                 if not self._read_state(optimizer, master, positions, "before"):
                     described["rule"] = "other"
@@ -157,7 +186,7 @@ class OptimizerProbe:
 
     @property
     def lr(self) -> float:
-        return self._groups[0]["lr"] if self._groups else np.nan
+        return float(self._groups[0]["lr"]) if self._groups else np.nan
 
     def finish(
         self, rows: StepRows, unscale: float, skipped: bool, finished: bool, in_use: np.ndarray
@@ -167,6 +196,8 @@ class OptimizerProbe:
         `in_use` marks the samples that got a gradient from this rank's autograd.
         """
         self.read_after()
+        for group in self._groups:
+            group.update({name: float(value) for name, value in group.items() if isinstance(value, Tensor)})
         size = len(self._watchlist)
         columns = {name: self._readings[name].column(size, missing) for name, missing in _COLUMNS.items()}
         columns["reduced"] *= unscale
@@ -191,7 +222,9 @@ class OptimizerProbe:
         rows.extend("updates", sample=owned, **columns)
         for number, group in enumerate(self._groups):
             rows.add("hyperparameters", group=number, **group)
-        held = np.flatnonzero(chosen & self._readings["before"].seen(size))
+        # DeepSpeed may have swapped a parameter out to NVMe between the two readings.
+        readings = [self._readings[when] for when in ("before", "after")[: 1 + ("after" in self._readings)]]
+        held = np.flatnonzero(np.logical_and.reduce([chosen, *(one.seen(size) for one in readings)]))
         working = {when: self._readings[when].column(size)[held] for when in ("before", "after")}
         rows.extend("weights", sample=held, **working)
         norms = {**self._norms(unscale), "clip_factor": clip_factor}
@@ -205,18 +238,22 @@ class OptimizerProbe:
         between steps, as when it is loaded.
         """
         stepped = self._group_of >= 0
+        claimed = np.zeros(len(self._watchlist), dtype=np.int64)
+        counts = _numbers([counter for _, counter in self._counters])
+        for (positions, _), count in zip(self._counters, counts, strict=True):
+            claimed[positions.samples] = np.nan_to_num(count)
         if self._trusts_counter:
-            self._counts = self._claimed + stepped
+            self._counts = claimed + stepped
             return
         undisturbed = np.array_equal(columns["v_before"], self._last_v) and self._last_v.any()
         for positions in () if undisturbed else self._watchlist.in_master.values():
             at = positions.samples
             v = columns["v_before"][at]
             if stepped[at[0]] and (not v.any() or not np.array_equal(v, self._last_v[at])):
-                if self._fresh and self._claimed[at[0]] <= 1:
+                if self._fresh and claimed[at[0]] <= 1:
                     self._counts[at] = 0
-                elif v.any() or self._claimed[at[0]] != self._counts[at[0]] + 1:
-                    self._counts[at] = self._claimed[at]
+                elif v.any() or claimed[at[0]] != self._counts[at[0]] + 1:
+                    self._counts[at] = claimed[at]
         self._counts[stepped] += 1
         self._last_v = np.where(stepped, columns["v_after"], self._last_v)
         self._fresh = False

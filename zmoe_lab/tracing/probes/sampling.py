@@ -80,6 +80,7 @@ class Positions:
 
     def __init__(self, samples: np.ndarray, positions: np.ndarray) -> None:
         self.samples = samples
+        self.last = int(positions.max(initial=-1))
         self._positions = torch.from_numpy(positions)
         self._on_device: Tensor | None = None
 
@@ -106,7 +107,9 @@ class SampledValues:
         return bool(self._taken)
 
     def add(self, positions: Positions, tensor: Tensor | None) -> None:
-        if tensor is not None and positions.samples.size and (tensor := local(tensor)).numel():
+        # An engine leaves a placeholder where it has freed or swapped out a tensor. On a GPU, reading past
+        # the end of that would be a device-side assert, which the job cannot survive.
+        if tensor is not None and 0 <= positions.last < (tensor := local(tensor)).numel():
             self._taken.append((positions.samples, positions.take(tensor)))
 
     def _samples(self) -> np.ndarray:

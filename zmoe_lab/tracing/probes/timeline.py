@@ -18,11 +18,30 @@ from zmoe_lab.tracing.probes.sampling import readable
 MemoryReader = Callable[[], dict[str, dict[str, int]]]  # place -> kind -> bytes
 
 
+def is_real_gpu(accelerator: Accelerator) -> bool:
+    """Virtual CUDA also says "cuda", but it announces its own waits, copies, kernels and times."""
+    return accelerator.name == "cuda" and accelerator.clock == "measured"
+
+
+def runs_on_gpu(collective: Row) -> bool:
+    """A barrier has no tensor that would say where it runs."""
+    is_barrier = collective["op"] == "barrier"
+    return collective["device"] == "cuda" or (is_barrier and "nccl" in collective["backend"])
+
+
+def widen(row: Row, span: Row) -> None:
+    """Make the row's span include `span`. A bucket may leave in several collectives."""
+    row["start_us"] = min(span["start_us"], row.get("start_us", np.inf))
+    row["end_us"] = max(span["end_us"], row.get("end_us", -np.inf))
+
+
 class TimelineProbe:
     def __init__(self, accelerator: Accelerator, read_memory: MemoryReader, often: bool) -> None:
         self._memory_often = often  # read memory at each flush and gather too, not only around phases
         self._accelerator, self._read_memory = accelerator, read_memory
         self._origin_us = accelerator.origin_us()
+        # There the host cannot know the device's times. They stay NaN, unless the profiler has seen them.
+        self._on_gpu = is_real_gpu(accelerator)
         self.micro = 0
         self.phase = ""
         self._phase_row: Row = {}
@@ -58,7 +77,7 @@ class TimelineProbe:
         return self._accelerator.now_us() - self._origin_us
 
     def _stream_now(self) -> float:
-        return self._accelerator.stream_us() - self._origin_us
+        return np.nan if self._on_gpu else self._accelerator.stream_us() - self._origin_us
 
     def record(self, event: events.Event) -> None:
         if handler := self._handlers.get(type(event)):
@@ -97,13 +116,15 @@ class TimelineProbe:
             row.update(state)
             if place == "device" and live is not None:
                 row["activations"] = max(0, live - sum(state.values()))
-                row["peak"] = live if peak is None else peak
+                row["peak"] = -1 if peak is None else peak
 
     def _filled(self, event: events.BucketFilled) -> None:
-        self._add(
+        row = self._add(
             "fills", bucket=event.bucket, kind=event.kind, parameter=event.parameter, numel=event.numel,
             time_us=self._stream_now(),
         )  # fmt: skip
+        if self._on_gpu:
+            row["issue_us"] = self.now()  # no column of the table: it finds the kernels in the profile
 
     def _flushed(self, event: events.BucketFlushed) -> None:
         self._bucket = self._add(
@@ -184,7 +205,7 @@ class TimelineProbe:
         self._gathering |= event.op == "all_gather"
 
     def _collective_timed(self, event: events.CollectiveTimed) -> None:
-        span = self._span(event)
-        for row in self._collectives.pop(event.id, ()):  # a bucket may leave in several collectives
-            row["start_us"] = min(span["start_us"], row.get("start_us", np.inf))
-            row["end_us"] = max(span["end_us"], row.get("end_us", -np.inf))
+        rows = self._collectives.pop(event.id, [])
+        if rows and not (self._on_gpu and runs_on_gpu(rows[0])):  # NCCL's `wait` returns at once
+            for row in rows:
+                widen(row, self._span(event))

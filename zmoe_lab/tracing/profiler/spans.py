@@ -125,6 +125,11 @@ def sort_events(events: Iterable[Any], source: Path | str) -> ProfileEvents:
     return profile
 
 
+def earliest(events: Iterable[dict[str, Any]]) -> float:
+    """The `origin` that `sort_events` finds in well-formed events."""
+    return min(one["ts"] for one in events if one["ph"] == "X" and str(one.get("cat")).lower() in _KINDS)
+
+
 def _span(kind: str, event: dict[str, Any]) -> Span | None:
     name, start, duration = event.get("name"), event.get("ts"), event.get("dur")
     if not (isinstance(name, str) and isinstance(start, int | float) and isinstance(duration, int | float)):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from zmoe_lab import __version__, events
 from zmoe_lab.moe import MoE
 from zmoe_lab.tables.data import RunInfo
@@ -30,6 +32,8 @@ class NativeSource(Source):
 
     def attach(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        with recorder.reading():
+            self._wait_for_downloads()  # of the step before the trace
         self.undo.append(self._engine.subscribe(self._on_event))
         if self._engine.optimizer is not None:
             self.undo.append(self._engine.optimizer.register_step_pre_hook(self._before_update).remove)
@@ -51,9 +55,19 @@ class NativeSource(Source):
         elif isinstance(event, events.WeightsUpdated | events.StepSkipped):
             recorder.claims.skipped = isinstance(event, events.StepSkipped)
             with recorder.reading() as probe:
+                self._wait_for_downloads()
                 probe.read_after()
                 probe.read_working("after")
         recorder.on_event(event)
+
+    def _wait_for_downloads(self) -> None:
+        """With `offload_param`, new weights travel to the host. The engine never reads them there, so it does
+        not wait for them, but the tracer does. Copies run in order, so wait for one more.
+        """
+        if self.info.offload_param and self.accelerator.name != "cpu":
+            on_device = torch.empty(1, device=self.accelerator.device)
+            on_host = self.accelerator.host_empty(1, on_device.dtype)
+            self.accelerator.copy_async(on_device, on_host).synchronize()
 
     def _before_update(self, *_: object) -> None:
         with self._recorder.reading() as probe:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,11 +50,20 @@ def list_parameters(engine: Any) -> list[TracedShard]:
         shards.append(
             TracedShard(
                 name, param, kind, shape, torch.Size(shape).numel(), param.dtype, dp_ranks,
-                working=(lambda p=param: p.ds_tensor) if sharded else (lambda p=param: p),  # type: ignore[misc]
+                working=partial(_working, param),
                 working_is_shard=sharded,
             )
         )  # fmt: skip
     return shards
+
+
+def _working(param: Any) -> Tensor | None:
+    """The parameter, or at stage 3 this rank's shard. None while that is on NVMe or being read from it."""
+    shard = getattr(param, "ds_tensor", None)
+    if shard is None:
+        return param
+    status = getattr(getattr(shard, "status", None), "name", "AVAILABLE")
+    return shard if status == "AVAILABLE" and shard.numel() == shard.ds_numel else None
 
 
 def place_masters(engine: Any, shards: list[TracedShard]) -> list[TracedShard]:

@@ -164,6 +164,8 @@ class DeepSpeedSource(Source):
             left_out = not self._updated and "updates" not in self.info.lacks
             recorder.claims.skipped = engine.skipped_steps > skipped or left_out
             with recorder.reading() as probe:
+                if self.info.offload_param:  # the new weights may still be on their way to the host
+                    self.accelerator.synchronize()
                 probe.read_working("after")
                 if not recorder.claims.skipped:
                     recorder.claims.norm = _number(engine.get_global_grad_norm())
@@ -175,7 +177,8 @@ class DeepSpeedSource(Source):
         for owner in (self._engine, wrapper):
             scalers = (getattr(owner, f"torch_autocast{part}_gradscaler", None) for part in ("", "_z0"))
             if scaler := next(filter(None, scalers), None):
-                return float(scaler.get_scale())
+                with self._recorder.reading():  # the scale is on the device
+                    return float(scaler.get_scale())
         if getattr(wrapper, "custom_loss_scaler", False):
             return float(wrapper.external_loss_scale)
         return float(getattr(wrapper, "loss_scale", None) or getattr(wrapper, "cur_scale", 1.0))
@@ -225,7 +228,8 @@ class DeepSpeedSource(Source):
             "unclipped gradients", "they were worked out from the clipped ones and the engine's norm"
         )
         limit = self._recorder.claims.limit
-        norm = _number(getattr(self._engine.optimizer, "_global_grad_norm", None))
+        with self._recorder.reading():
+            norm = _number(getattr(self._engine.optimizer, "_global_grad_norm", None))
         unclip = 1.0 if limit <= 0 or norm + 1e-6 <= limit else (norm + 1e-6) / limit
         masters = [master for group in optimizer.param_groups for master in group["params"]]
         if math.isfinite(unclip):
