@@ -16,6 +16,7 @@ _HOMES = {
     "Ranks": "ranks",
     "RankError": "ranks",
     "progress": "ranks",
+    "run_script": "scripts",
     "initialize": "engine",
     "init_distributed": "engine",
     "add_config_arguments": "engine",

@@ -180,3 +180,30 @@ def test_mismatched_sizes_are_explained_although_gloo_aborts():
 def test_a_launch_inside_a_rank_asks_for_the_main_guard():
     error = failure(lambda: zl.launch(int, ranks=1), ranks=1)
     assert 'if __name__ == "__main__":' in str(error)
+
+
+@pytest.mark.parametrize("mistake", ["absent", "other order"])
+def test_a_hang_that_blocks_the_host_on_a_later_line_as_under_nccl(mistake):
+    def work():
+        lock = threading.Lock()
+
+        class Loss:
+            item = lock.acquire  # the second call blocks in C, as a wait for a GPU does
+
+        Loss.item()
+        groups = [dist.new_group(), dist.new_group()]
+        if mistake == "absent" and dist.get_rank() == 0:
+            dist.all_reduce(torch.ones(5), async_op=True)  # NCCL's call returns at once
+            print(any(map(Loss.item, [True])))  # any line may need the GPU
+        elif mistake == "other order":  # every rank has started both, so their journals agree
+            worker.Worker.current.uses_nccl = True
+            for group in groups[:: 1 - 2 * dist.get_rank()]:
+                dist.all_reduce(torch.ones(5), group=group, async_op=True)
+            Loss.item()  # the deadlock
+
+    error = failure(work, ranks=2, timeout=1)
+    assert "The ranks hang" in str(error)
+    if mistake == "absent":
+        assert (error.rank, "Rank 1 never joined all_reduce of 5" in str(error)) == (1, True)
+    else:
+        assert str(error).count("Loss.item()  # the deadlock") == 2

@@ -5,6 +5,7 @@ import time
 
 import psutil
 import pytest
+import torch.distributed as dist
 
 import zmoe_lab as zl
 
@@ -88,3 +89,16 @@ def test_restart_and_close(pair):
 def test_forgotten_ranks_end():
     pids = list(zl.Ranks(2, device="cpu").run(lambda: psutil.Process().pid))
     assert not any(map(psutil.pid_exists, pids))
+
+
+def test_each_call_resumes_when_the_slowest_rank_was_done():
+    def pretend_to_be_busy():
+        accelerator, rank = zl.device.current(), dist.get_rank()
+        accelerator.idle_us = lambda: [7.0, 30.0][rank]
+        accelerator.resume_at = lambda time_us: setattr(accelerator, "resumed_us", time_us)
+
+    with zl.Ranks(2, device="cpu") as ranks:
+        ranks.run(pretend_to_be_busy)
+        assert list(ranks.run(lambda: zl.device.current().resumed_us)) == [30.0, 30.0]
+        ranks.restart()
+        assert ranks._world._idle_us == 0

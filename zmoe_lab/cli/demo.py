@@ -6,23 +6,18 @@ from pathlib import Path
 
 from zmoe_lab import atomic
 from zmoe_lab.cli import report
+from zmoe_lab.cli.values import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ranks", type=_positive, default=4, help="processes (default: %(default)s)")
-    parser.add_argument("--steps", type=_positive, default=60, help="optimizer steps (default: %(default)s)")
+    parser.add_argument("--ranks", type=positive, default=4, help="processes (default: %(default)s)")
+    parser.add_argument("--steps", type=positive, default=60, help="optimizer steps (default: %(default)s)")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's reference manual)")
     parser.add_argument(
         "--device", choices=["auto", "lab", "cpu", "cuda"], default="auto", help="(default: %(default)s)"
     )
     parser.add_argument("--save-trace", type=Path, metavar="FOLDER", help="keep the trace as well")
     report.add_out_argument(parser)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-    return int(text)
 
 
 def run(options: argparse.Namespace) -> int:

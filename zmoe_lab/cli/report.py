@@ -9,6 +9,7 @@ from zmoe_lab import atomic
 from zmoe_lab.markup import escape_undecodable
 
 if TYPE_CHECKING:
+    from zmoe_lab.checks.report import Report
     from zmoe_lab.tracing import Trace
 
 
@@ -36,16 +37,18 @@ def check_writable(out: str, source: Path | None) -> None:
         raise ValueError(f"--out {out} would overwrite the input.")
 
 
-def write_report(trace: "Trace", out: str) -> int:
-    """Print the findings and write the page. Returns the exit code."""
+def write_report(trace: "Trace", out: str, in_full: bool = False) -> int:
+    """Print the findings and write the page. Returns the exit code. `in_full` adds what was checked."""
     from zmoe_lab.checks import diagnose
 
     report = diagnose(trace)
     findings = report.findings
     for note in report.notes:
-        print(_wrap(note))
+        print(wrap(note))
     for finding in findings:
-        print(_wrap(f"{finding.severity} [{finding.check}] {finding.message}"))
+        print(wrap(f"{finding.severity} [{finding.check}] {finding.message}"))
+    if in_full:
+        print(wrap(_covered(report)))
     trace.to_html(out)
     errors = sum(finding.severity == "error" for finding in findings)
     warnings = sum(finding.severity == "warning" for finding in findings)
@@ -53,7 +56,15 @@ def write_report(trace: "Trace", out: str) -> int:
     return 1 if errors else 0
 
 
-def _wrap(text: str) -> str:
+def _covered(report: "Report") -> str:
+    statuses = [outcome.status for outcome in report.checks.values()]
+    tally = f"Checks: {statuses.count('passed')} passed, {statuses.count('failed')} failed"
+    skipped = [name for name, outcome in report.checks.items() if outcome.status == "not checked"]
+    names = f" ({', '.join(skipped)})" if 0 < len(skipped) < len(statuses) / 2 else ""
+    return f"{tally}, {len(skipped)} not checked{names}. {report.coverage}"
+
+
+def wrap(text: str) -> str:
     """A trace may come from anyone, so replace control characters, which a terminal would act on."""
     text = "".join(one if one.isprintable() or one.isspace() else "?" for one in text)
     return textwrap.fill(text, 100, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)

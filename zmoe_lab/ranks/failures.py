@@ -47,7 +47,10 @@ def explain(states: list[RankState]) -> RankError:
         remote = _with_cell_names(outcome.traceback)
         return _disagreement(f"Rank {state.rank} gave up waiting for the others.", state.rank, states, remote)
     longest = max(states, key=lambda state: state.waited)
-    headline = f"The ranks hang: rank {longest.rank} has waited {longest.waited:.0f} s in a collective."
+    if not longest.waited:
+        return _stall(states)
+    inside = "in" if longest.latest and longest.latest.waiting == "collective" else "for"
+    headline = f"The ranks hang: rank {longest.rank} has waited {longest.waited:.0f} s {inside} a collective."
     return _disagreement(headline, longest.rank, states)
 
 
@@ -62,6 +65,22 @@ def lost_its_peers(state: RankState) -> bool:
 def in_sync(states: list[RankState]) -> bool:
     """Whether all members of each group have started the same number of its collectives."""
     return not any(None in turn.values() for turn in _turns(states))
+
+
+def ahead(states: list[RankState]) -> set[int]:
+    """The ranks that have started a collective which another member has not."""
+    return {rank for turn in _turns(states) if None in turn.values() for rank in turn if turn[rank]}
+
+
+def _stall(states: list[RankState]) -> RankError:
+    longest = max(states, key=lambda state: state.stayed)
+    lines = [
+        f"The run hangs: rank {longest.rank} has slept on one line for {longest.stayed:.0f} s.",
+        "If it only waits for something slow, such as a download, pass a larger `timeout=`.",
+        "",
+        *(f"rank {state.rank} {_doing(state)}" for state in states),
+    ]
+    return RankError("\n".join(lines), longest.rank)
 
 
 def _exception(outcome: Raised, state: RankState, states: list[RankState]) -> RankError:
@@ -198,14 +217,18 @@ def _doing(state: RankState) -> str:
     if state.outcome is not None:
         return "has returned"
     where = f" at {_where(state.stack)}" if state.stack else ""
-    return f"is waiting{where}" if state.waited else f"is busy{where}"
+    return f"is {'waiting' if state.waited else 'busy'}{where}"
 
 
 def _where(stack: tuple[Frame, ...]) -> str:
-    """The innermost line that the user wrote."""
+    return _site(users_line(stack))
+
+
+def users_line(stack: tuple[Frame, ...]) -> str:
+    """The innermost line that the user wrote, as `path:line`."""
     own = [frame for frame in stack if not (frame[0].startswith(_PACKAGE) or is_library(frame[0]))]
     file, line, _ = (own or stack)[-1]
-    return _site(f"{file}:{line}")
+    return f"{file}:{line}"
 
 
 def _site(site: str) -> str:

@@ -18,6 +18,7 @@ from zmoe_lab.ranks.state import RankState
 
 DEADLOCK_SECONDS = 5.0  # when no rank at all can move, there is no point in waiting for the timeout
 SETTLE_SECONDS = 1.5  # after a failure, for the others to finish, or to get to where they block
+STAY_SECONDS = 0.5  # a rank that stays on one line for this long may be blocked
 
 
 class Job:
@@ -27,13 +28,16 @@ class Job:
         timeout: float | None,
         traces: TraceCollector,
         on_tick: Callable[[], None] | None = None,
+        may_sleep: bool = True,  # whether all ranks may sleep on lines of their own for longer than `timeout`
     ) -> None:
         self.states = [RankState(process) for process in processes]
         self.timeout = timeout
         self.traces = traces
         self.on_tick = on_tick
+        self.may_sleep = may_sleep
         self.console = Console(len(processes))
         self.interrupted = False
+        self._compared_at = 0.0
 
     def results(self, keep_ranks: bool) -> list[Any]:
         """Each rank's value. With `keep_ranks`, a failure or interrupt tries to leave the ranks usable."""
@@ -43,7 +47,7 @@ class Job:
                 error = KeyboardInterrupt() if self.interrupted else self._find_error()
                 if error is not None and keep_ranks:
                     self._interrupt_ranks()
-                if isinstance(error, RankError) and not (keep_ranks and self.ranks_are_usable):
+                if error is not None and not (keep_ranks and self.ranks_are_usable):
                     self._collect_traces()
             finally:
                 for state in self.states:
@@ -60,6 +64,11 @@ class Job:
             return False
         return not any(map(failures.lost_its_peers, self.states)) and failures.in_sync(self.states)
 
+    @property
+    def idle_us(self) -> float:
+        """When the last of the ranks has nothing left to do, on the modelled clock."""
+        return max((state.outcome.idle_us for state in self.states if state.outcome), default=0.0)
+
     def _all_stopped(self) -> bool:
         return not any(state.running for state in self.states)
 
@@ -70,11 +79,21 @@ class Job:
         running = [state for state in self.states if state.running]
         if self.timeout is None:
             return self._failed()
+        self._compare_journals(running)
         return (
             self._failed()
             or any(max(state.waited, state.stopped_for) >= self.timeout for state in running)
             or all(state.asleep and state.waited >= DEADLOCK_SECONDS for state in running)
+            or (not self.may_sleep and all(s.idle and s.stayed >= self.timeout for s in running))
         )
+
+    def _compare_journals(self, running: list[RankState]) -> None:
+        """NCCL only enqueues a collective, so the host may block on any later line that needs the GPU."""
+        staying = [state for state in running if state.stayed >= STAY_SECONDS]
+        if staying and time.monotonic() - self._compared_at >= STAY_SECONDS:
+            self._compared_at, ahead = time.monotonic(), failures.ahead(self.states)
+            for state in staying:
+                state.unanswered = state.rank in ahead
 
     def _settled(self) -> bool:
         return all(state.waited > 0 for state in self.states if state.running)
@@ -112,6 +131,7 @@ class Job:
             state.process.journal.request_trace()
         able = [state for state in self.states if not state.stopped_for]
         self._poll_until(lambda: all(s.handed_over or s.process.ended for s in able), SETTLE_SECONDS)
+        self.traces.note_lost({s.rank: failures.users_line(s.stack) if s.stack else "" for s in self.states})
 
     def _poll_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds

@@ -4,9 +4,11 @@ import linecache
 import os
 import sys
 from dataclasses import dataclass, field
+from typing import Literal
 
 PULSE_SECONDS = 0.1
 Frame = tuple[str, int, str]  # file, line, function
+Waiting = Literal["", "collective", "device", "backward"]  # what a rank may be blocked in; see `blocking`
 
 
 def import_path() -> list[str]:
@@ -48,6 +50,7 @@ class Join:
     threads: int
     timeout: float | None
     surroundings: Surroundings
+    for_script: bool  # the script joins the process group itself, if it wants one
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Call:
     payload: bytes  # the function and its arguments
     surroundings: Surroundings
     ends_trace: bool  # false for a cell, whose recording may go on in the next
+    resume_us: float  # on the modelled clock, when the slowest rank was done with the last call
 
 
 # From a rank
@@ -63,6 +67,7 @@ class Call:
 @dataclass(frozen=True)
 class Returned:
     payload: bytes
+    idle_us: float  # on the modelled clock, when the rank has nothing left to do
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ class Raised:
     traceback: str
     time: float  # on the monotonic clock, which the processes of a machine share
     exception: bytes | None  # None if it cannot be pickled
+    idle_us: float
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,7 @@ class Pulse:
     """Where a busy rank is, a few times a second."""
 
     stack: tuple[Frame, ...]
-    waiting: bool  # for other ranks
+    waiting: Waiting
     collectives: int
     time: float
     cpu_time: float

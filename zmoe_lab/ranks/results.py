@@ -33,6 +33,9 @@ class TraceCollector:
             self._builder.suspend(ranks)
             self._trace = None
 
+    def note_lost(self, last_seen: dict[int, str]) -> None:
+        """The call has failed, and no more will come. This is the user's line that each rank was last on."""
+
     def so_far(self) -> "Trace | None":
         if self._trace is None and self._builder is not None:
             self._trace = self._builder.trace()

@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import linecache
 import os
 import pickle
 import signal
@@ -16,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy
 import torch
@@ -26,6 +25,7 @@ from tqdm import tqdm
 from zmoe_lab import device
 from zmoe_lab.comm.world import FOR_EVER, LIBUV_TAKES_SOCKET, listen_on_loopback, patient_threads
 from zmoe_lab.events import CollectiveStarted, Event
+from zmoe_lab.ranks.blocking import waiting_in
 from zmoe_lab.ranks.garbage import GarbageCollector
 from zmoe_lab.ranks.journal import Journal
 from zmoe_lab.ranks.messages import (
@@ -45,6 +45,9 @@ from zmoe_lab.tracing.assembly import outbox
 from zmoe_lab.tracing.live.stacks import collector_paused
 
 _HERE = os.path.dirname(__file__)
+_PACKAGE = os.path.dirname(_HERE)
+_GO_BETWEENS = tuple(os.path.join(_PACKAGE, name, "") for name in ("ranks", "scripts", "tracing"))
+_MODULE_CALL = ("_wrapped_call_impl", "_call_impl", "inner")
 
 
 def main(channel: int, journal: int, store_socket: int | None = None) -> None:
@@ -63,6 +66,8 @@ def main(channel: int, journal: int, store_socket: int | None = None) -> None:
 
 
 class Worker:
+    current: "Worker"  # a rank's process has exactly one
+
     def __init__(self, channel: Connection, journal: Journal, store_socket: int | None) -> None:
         self.channel = channel
         self.journal = journal
@@ -72,8 +77,10 @@ class Worker:
         self.busy = False
         self.interruptible = False
         self.interrupt_pending = False
+        self.uses_nccl = False
 
     def serve(self) -> None:
+        Worker.current = self
         signal.signal(signal.SIGINT, self.on_interrupt)
         warnings.showwarning = self.on_warning
         threading.Thread(target=self.watch, args=(os.getppid(),), name="zmoe pulse", daemon=True).start()
@@ -99,7 +106,7 @@ class Worker:
                 value = action(*args)
             finally:
                 self.interruptible = False
-            return Returned(_dump_result(value))
+            return Returned(_dump_result(value), device.current().idle_us())
         except BaseException as error:
             return _describe(error)
 
@@ -111,11 +118,16 @@ class Worker:
         command.surroundings.adopt()
         torch.set_num_threads(command.threads)
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        accelerator = device.select(pickle.loads(command.device))
+        wanted = pickle.loads(command.device)
+        self.uses_nccl = device.resolve(wanted) == "cuda"
+        if command.for_script and self.uses_nccl:  # the script chooses its GPU, and must be the first to
+            accelerator = device.watching(torch.device("cpu"))
+        else:
+            accelerator = device.select(wanted)
         accelerator.collective_hooks.subscribe(self.on_event)
         # The parent sees a hang first. gloo's own limit is for waits inside C++, such as DDP's.
         gloo_timeout = FOR_EVER if command.timeout is None else timedelta(seconds=command.timeout + 10)
-        store = dist.TCPStore(
+        self.store = dist.TCPStore(
             os.environ["MASTER_ADDR"],
             int(os.environ["MASTER_PORT"]),
             size,
@@ -125,16 +137,19 @@ class Worker:
             master_listen_fd=self.store_socket,
             use_libuv=LIBUV_TAKES_SOCKET,
         )
+        if command.for_script:
+            return
         with patient_threads():
             dist.init_process_group(
-                accelerator.backend, store=store, rank=rank, world_size=size, timeout=gloo_timeout
+                accelerator.backend, store=self.store, rank=rank, world_size=size, timeout=gloo_timeout
             )
         vars(sys.modules["__main__"]).update(rank=rank, world_size=size, device=accelerator.device)
-        outbox.set_sink(lambda chunk: self.send_from_call(Traced(chunk)))
+        outbox.set_sink(self.send_traced)
 
     def call(self, command: Call) -> object:
         command.surroundings.adopt()
         importlib.invalidate_caches()  # the user may have written a module since the last call
+        device.current().resume_at(command.resume_us)
         function, args = pickle.loads(command.payload)
         if not command.ends_trace:
             return function(*args)
@@ -146,6 +161,17 @@ class Worker:
             raise
         outbox.flush()
         return value
+
+    def send_traced(self, chunk: object) -> None:
+        self.send_from_call(Traced(chunk))
+
+    def return_at_once(self) -> NoReturn:
+        """Answer for a call that cannot be made to return, and wait for the parent to end this process."""
+        self.busy = False
+        self.send(Returned(dumps(None), device.current().idle_us()))
+        with suppress(EOFError, OSError):
+            self.channel.recv()
+        os._exit(0)
 
     def on_event(self, event: Event) -> None:
         if isinstance(event, CollectiveStarted):
@@ -193,7 +219,7 @@ class Worker:
                 elif self.busy:
                     stack = _main_stack()
                     now = time.monotonic(), time.process_time()
-                    self.send(Pulse(stack, _is_waiting(stack), self.journal.count, *now))
+                    self.send(Pulse(stack, waiting_in(stack, self.uses_nccl), self.journal.count, *now))
         os.killpg(self.pid, signal.SIGKILL)  # the whole group, so that data loader workers end too
 
 
@@ -210,14 +236,6 @@ def _main_stack() -> tuple[Frame, ...]:
     return tuple(reversed(stack))
 
 
-def _is_waiting(stack: tuple[Frame, ...]) -> bool:
-    """Whether this is inside `torch.distributed`, or in the `wait()` of an asynchronous collective."""
-    if any(file.endswith("distributed_c10d.py") for file, _, _ in stack):
-        return True
-    # A `wait` written in Python, such as a thread's or a subprocess's, would have a frame of its own.
-    return bool(stack) and ".wait(" in linecache.getline(*stack[-1][:2])
-
-
 def _dump_result(value: object) -> bytes:
     try:
         return dumps(value)
@@ -230,12 +248,23 @@ def _dump_result(value: object) -> bytes:
 
 def _describe(error: BaseException) -> Raised:
     when = time.monotonic()
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_HERE):
-        frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))
+    text = _readable_traceback(error)
     try:
         exception = dumps(error)
     except Exception:
         exception = None
-    return Raised(type(error).__name__, str(error), text, when, exception)
+    return Raised(type(error).__name__, str(error), text, when, exception, device.current().idle_us())
+
+
+def _readable_traceback(error: BaseException) -> str:
+    """Without the frames that only pass calls on. The innermost stays, in case the error arose there."""
+    described = traceback.TracebackException.from_exception(error)
+    frames = described.stack
+    shown = [
+        frame
+        for frame in frames
+        if not frame.filename.startswith(_GO_BETWEENS)
+        and not (frame.filename == torch.nn.modules.module.__file__ and frame.name in _MODULE_CALL)
+    ]
+    frames[:] = shown if not shown or shown[-1] is frames[-1] else [*shown, frames[-1]]
+    return "".join(described.format())

@@ -22,7 +22,8 @@ _INSIDE_A_RANK = "ZMOE_LAB_RANK_PID"
 
 
 class World:
-    def __init__(self, size: int, device: object, timeout: float | None) -> None:
+    def __init__(self, size: int, device: object, timeout: float | None, for_script: bool = False) -> None:
+        """With `for_script`, the ranks are left as torchrun leaves them: not yet in a process group."""
         if _INSIDE_A_RANK in os.environ:
             raise RuntimeError(
                 "A rank tried to start ranks of its own. If `launch` or `Ranks` stands at the top level of a "
@@ -38,6 +39,8 @@ class World:
         self.device = device
         self.kind = resolve(device, self.size)  # refuses an unknown device before any process starts
         self.timeout = timeout if timeout is not None and timeout < 1e7 else None  # gloo has no infinity
+        self.for_script = for_script
+        self._idle_us = 0.0
         self.running: list[RankProcess] = []
         self.job: Job | None = None
         self._one_call = threading.Lock()
@@ -51,6 +54,7 @@ class World:
         self.stop()
 
     def start(self) -> None:
+        self._idle_us = 0.0
         try:
             # Bound here, because a store that binds for itself listens on every interface.
             with socket.create_server((LOOPBACK, 0), backlog=self.size + 8) as store:
@@ -62,7 +66,10 @@ class World:
             for process in self.running:
                 own = {"RANK": process.rank, "LOCAL_RANK": process.rank, _INSIDE_A_RANK: process.pid}
                 environment = shared | {name: str(value) for name, value in own.items()}
-                process.send(Join(environment, dumps(self.device), threads, self.timeout, Surroundings()))
+                device = dumps(self.device)
+                process.send(
+                    Join(environment, device, threads, self.timeout, Surroundings(), self.for_script)
+                )
             Job(self.running, None, TraceCollector()).results(keep_ranks=False)
         except BaseException:
             self.kill()
@@ -85,9 +92,10 @@ class World:
     ) -> Run:
         dashboard = LiveDashboard(traces) if live and cells.shell() else None
         with self._one_call:
-            job = self.job = Job(self.running, self.timeout, traces, dashboard.tick if dashboard else None)
+            on_tick = dashboard.tick if dashboard else None
+            job = self.job = Job(self.running, self.timeout, traces, on_tick, may_sleep=not self.for_script)
             try:
-                command = Call(payload, Surroundings(), ends_trace)
+                command = Call(payload, Surroundings(), ends_trace, self._idle_us)
                 for process in self.running:
                     process.send(command)
                 values = job.results(keep_ranks)
@@ -96,7 +104,7 @@ class World:
                     self.kill()
                 raise
             finally:
-                self.job = None
+                self.job, self._idle_us = None, job.idle_us
                 if dashboard:
                     dashboard.finish()
         return Run(values, traces)

@@ -1,6 +1,7 @@
 """`trace(engine)`, which picks the source for an engine, and the `Recording` that it returns."""
 
 import sys
+import threading
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import TracebackType
@@ -30,7 +31,7 @@ class Recording(Trace):
     def __init__(self, recorder: Recorder, folder: Path | None, max_bytes: int) -> None:
         tracker = PlaceTracker(recorder)
         self._running: tuple[Recorder, PlaceTracker] | None = recorder, tracker
-        self._log = recorder.log
+        self._log, self._thread = recorder.log, threading.current_thread()
         self._built: tuple[int, Trace] | None = None
         self._rescue = sigterm.Rescue(self._save_before_dying, unwind=folder is None)
         self._writer = folder and LiveWriter(folder, recorder, tracker, max_bytes, self._stop)
@@ -82,7 +83,10 @@ class Recording(Trace):
         (recorder, tracker), error = self._running, sigterm.origin(error)
         with self._undisturbed():
             try:
-                recorder.stop(error, **(tracker.now(error) if error or recorder.timeline.phase else {}))
+                unfinished = (
+                    error or recorder.timeline.phase or threading.current_thread() is not self._thread
+                )
+                recorder.stop(error, **(tracker.now(error) if unfinished else {}))
             finally:
                 self._running = self._writer = None  # so that a kept trace does not keep the model
                 sigterm.release(self._rescue)

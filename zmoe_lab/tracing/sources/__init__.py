@@ -1,7 +1,8 @@
 """A source adapts one kind of engine to the recorder. Only it knows that engine's insides.
 
 `Source` in the recorder says what one must provide. `native` is the source for this package's engine,
-`deepspeed` the one for DeepSpeed's, and `pytorch` the one for a loop with no engine.
+`deepspeed` the one for DeepSpeed's, and `pytorch` the one for a loop with no engine. `search` finds the
+engine or model of a script that does not hand it over.
 """
 
 from typing import Any
@@ -11,9 +12,17 @@ from torch import nn
 from zmoe_lab.tracing.recorder import Source
 
 
+def _ancestors(engine: Any) -> set[tuple[str, str]]:
+    return {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(engine).__mro__}
+
+
+def is_engine(module: nn.Module) -> bool:
+    return not _ancestors(module).isdisjoint([("deepspeed", "DeepSpeedEngine"), ("zmoe_lab", "Engine")])
+
+
 def source_for(engine: Any, optimizer: Any = None) -> Source:
     """Each source is imported only when its engine turns up. DeepSpeed is known by its class names."""
-    ancestors = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(engine).__mro__}
+    ancestors = _ancestors(engine)
     if ("deepspeed", "PipelineEngine") in ancestors:
         raise TypeError("trace() cannot follow DeepSpeed's pipeline engine: its ranks hold different layers.")
     if ("deepspeed", "DeepSpeedEngine") in ancestors:

@@ -33,6 +33,10 @@ def param_groups(model: nn.Module) -> list[Any]:
     return list({id(group): group for group in groups if group is not None}.values())
 
 
+def sharded_parameters(model: nn.Module) -> list[Tensor]:
+    return [one.sharded_param for group in param_groups(model) for one in group.fsdp_params]
+
+
 def _unsharded(managed: Any) -> Tensor | None:
     return getattr(managed, "_unsharded_param", None)  # it is made by the first all-gather
 

@@ -34,6 +34,17 @@ def _is_compiled(module: nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule"  # importing that class would load the whole compiler
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside the wrappers of DDP and `torch.compile`."""
+    while isinstance(model, DistributedDataParallel | nn.DataParallel) or _is_compiled(model):
+        model = next(model.children())
+    return model
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    return type(module).__name__ == "FullyShardedDataParallel"
+
+
 class PyTorchSource(Source):
     memory_is_cheap = False
     trusts_counter = True
@@ -43,8 +54,7 @@ class PyTorchSource(Source):
         self._optimizer = optimizer = innermost(optimizer)
         _refuse_others(model, optimizer)
         self._given = model
-        while isinstance(model, DistributedDataParallel | nn.DataParallel) or _is_compiled(model):
-            model = next(model.children())
+        model = unwrapped(model)
         groups = fsdp.param_groups(model)
         self._layout = layout = fsdp.FsdpLayout(model, groups) if groups else ReplicatedLayout(model)
         self.accelerator = device.watching(layout.device)
@@ -154,14 +164,14 @@ class PyTorchSource(Source):
 
 
 def _refuse_others(model: nn.Module, optimizer: Any) -> None:
+    if any(map(is_fsdp1, model.modules())):
+        raise TypeError(
+            "trace() cannot follow FSDP1, which flattens the parameters. Use FSDP2's `fully_shard`, or "
+            "`fsdp_version: 2` with Accelerate and Trainer."
+        )
     if not isinstance(optimizer, torch.optim.Optimizer):
         given = f"a {type(model).__name__} alone" if optimizer is None else f"a {type(optimizer).__name__}"
         raise TypeError(
             f"trace() takes a model with its torch.optim optimizer, not {given}: call "
             "`zl.trace(model, optimizer=optimizer)`. If the model is inside an engine, pass that engine."
-        )
-    if any(type(one).__name__ == "FullyShardedDataParallel" for one in model.modules()):
-        raise TypeError(
-            "trace() cannot follow FSDP1, which flattens the parameters. Use FSDP2's `fully_shard`, or "
-            "`fsdp_version: 2` with Accelerate and Trainer."
         )

@@ -1,0 +1,33 @@
+"""What `device` means for a script. A script asks for "cuda" itself, so `lab` becomes virtual CUDA."""
+
+from dataclasses import replace
+
+from zmoe_lab.device import Lab
+from zmoe_lab.device.cuda import can_serve
+from zmoe_lab.tables.data import RunInfo
+
+
+def for_script(device: object, local_ranks: int) -> Lab | str:
+    """Virtual CUDA with its options, or "cuda" for real GPUs, or "cpu"."""
+    if isinstance(device, Lab):
+        return replace(device, cuda=True)
+    if device not in ("auto", "virtual", "lab", "cuda", "cpu"):
+        raise ValueError(f'unknown device {device!r}; choose "auto", "virtual", "cuda", "cpu" or a Lab(...)')
+    if device == "cpu":
+        return "cpu"
+    if device in ("auto", "cuda") and can_serve(local_ranks):
+        return "cuda"
+    if device == "cuda":
+        raise ValueError(
+            f'The device "cuda" needs a GPU for each rank ({local_ranks} in all), a recent driver and a CUDA '
+            'build of torch. Start fewer ranks, or use the device "virtual".'
+        )
+    return Lab(cuda=True)
+
+
+def describe(device: Lab | str, world_size: int, run_id: str) -> RunInfo:
+    """What is known of a run before its training has been found."""
+    info = RunInfo(source="script", device=str(device), world_size=world_size, run_id=run_id)
+    if isinstance(device, Lab):
+        return replace(info, device="cuda", clock="modelled", hardware=device.hardware.name)
+    return info
