@@ -6,11 +6,13 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The pinned setuptools and cffi compile the C code, not the newest ones in a throwaway environment.
 INSTALL_HERE := $(INSTALL) --no-build-isolation --editable
+# Where a Linux machine with no GPU gets torch's CPU build. Set it to nothing for PyPI's CUDA build.
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 PACKAGING := pyproject.toml constraints.txt
 # The tests of a file share fixtures, so they stay together. Each worker starts ranks, so a few fill any laptop.
 PYTEST := $(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile
 
-.PHONY: lab test test-slow lint bench pins
+.PHONY: lab test test-slow test-gpu lint bench pins
 
 lab: $(VENV)/.has-package  ## Open JupyterLab on the first lesson
 	$(BIN)/zmoe-lab lab $(ARGS)
@@ -20,6 +22,9 @@ test: $(VENV)/.has-test  ## The default suite
 
 test-slow: $(VENV)/.has-test  ## The rest. It needs the system tools that .ci/run installs
 	$(PYTEST) -m "browser or notebook or peer or install or exhaustive" $(ARGS)
+
+test-gpu:  ## The `cuda` tests on a real GPU. It installs nothing, and uses the torch that $(PYTHON) has
+	$(PYTHON) -m tests.hardware.run $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check
@@ -42,6 +47,7 @@ $(BIN)/python:
 
 $(VENV)/.has-package: $(PACKAGING) setup.py $(wildcard csrc/*.*) | $(BIN)/python
 	@echo "Installing into $(VENV). The first time, this takes a few minutes."
+	-@$(BIN)/python cpu_torch.py "$(TORCH_INDEX)" --constraint constraints.txt
 	$(INSTALL) setuptools cffi
 	$(INSTALL_HERE) .
 	touch $@
