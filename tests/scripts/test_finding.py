@@ -151,6 +151,18 @@ def test_an_optimizer_that_holds_replaced_parameters_is_an_error(script):
 
 
 @slow
+def test_of_two_models_the_first_is_traced_and_the_other_is_owned_up_to(script):
+    source = """
+        first, second = Net(), nn.Linear(4, 1)
+        optimizers = adam(first), torch.optim.SGD(second.parameters())
+        while True: step(first, optimizers[0]); step(second, optimizers[1])
+    """
+    report = zl.diagnose(zl.run_script(script(source), device="cpu", steps=3).trace)
+    assert (set(report.coverage.checked), report.errors) == (NET, [])
+    assert report.notes == ["The script also steps another optimizer (SGD), which is not checked."]
+
+
+@slow
 def test_a_leftover_optimizer_gives_way_to_the_one_that_steps(script):
     source = "model = Net(); optimizer = torch.optim.SGD(model.parameters()); spare = adam(model)" + LOOP
     trace = zl.run_script(script(source), device="cpu", steps=3).trace

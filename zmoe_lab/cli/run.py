@@ -74,14 +74,14 @@ def _device(options: argparse.Namespace) -> object:
 def _run_on_new_ranks(options: argparse.Namespace, path: str, args: list[str], device: object) -> int:
     from zmoe_lab.cli import run_summary
     from zmoe_lab.ranks import RankError
-    from zmoe_lab.scripts.launching import DEFAULT_TIMEOUT, Script
+    from zmoe_lab.scripts.launching import DEFAULT_TIMEOUT, ScriptRun
 
     out, ranks = options.out or _REPORT, options.ranks or 1
     report.check_writable(out, Path(path))
     if options.save_trace:
         atomic.check_folder(options.save_trace)
     timeout = DEFAULT_TIMEOUT if options.timeout is None else options.timeout
-    script = Script(path, tuple(args), ranks, device, options.steps, timeout)
+    script = ScriptRun(path, tuple(args), ranks, device, options.steps, timeout)
     print(run_summary.opening(path, ranks, script.device, options.steps), flush=True)
     code = 0
     try:

@@ -54,6 +54,8 @@ def _traced(trace: Trace, progress: Progress) -> list[str]:
     framework = _FRAMEWORKS.get(info.source, info.source).format(info=info)
     optimizer = info.optimizer and f" with {info.optimizer}"
     text = f"{steps} of {progress.model}{optimizer}, in {framework}, from {_short(progress.site)}."
+    if skipped := trace.steps.loc[trace.steps["skipped"], "step"].nunique():
+        text += f" The optimizer skipped {skipped} of them, as it does when gradients overflow."
     if progress.stopped:
         text += " The script was then stopped; --steps lets it go further."
     if info.world_size == 1 and info.source != "pytorch":

@@ -31,7 +31,7 @@ def run_script(
     `steps` optimizer steps; None lets it end by itself. `run.trace` is the trace. A failure raises
     `RankError`, whose `trace` has what was recorded until then.
     """
-    script = Script(path, args, ranks, device, steps, timeout)
+    script = ScriptRun(path, args, ranks, device, steps, timeout)
     run = script.run(live)
     if why := script.collector.why_unchecked():
         warnings.warn(why, stacklevel=2)
@@ -47,7 +47,7 @@ def checked_path(path: str | os.PathLike[str]) -> str:
     return file
 
 
-class Script:
+class ScriptRun:
     """One run of a script. Bad arguments are refused here, before any process starts."""
 
     def __init__(

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -34,6 +34,7 @@ from zmoe_lab.tracing.probes.wrapping import wrap
 from zmoe_lab.tracing.recorder import Recorder
 from zmoe_lab.tracing.recording import DEFAULT_MAX_BYTES, Recording
 from zmoe_lab.tracing.sources import search, source_for
+from zmoe_lab.tracing.sources.pytorch.window import tensors_of
 
 _PATIENCE = 3  # steps of another optimizer, before the traced one is taken for a leftover
 _MOST_STOPS = 3  # a script that goes on after so many catches everything
@@ -41,6 +42,13 @@ _MOST_STOPS = 3  # a script that goes on after so many catches everything
 
 class EnoughSteps(BaseException):
     """Ends the script. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+
+class _Running(NamedTuple):
+    target: search.Target
+    state: object  # of the target's model, as the recording began
+    recorder: Recorder
+    recording: Recording
 
 
 class Watcher:
@@ -54,10 +62,10 @@ class Watcher:
         self.progress = Progress(launchers.place().rank or 0)
         self.steps_traced = 0
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        self._untraced_steps: Counter[int] = Counter()  # by the optimizer's `id`
+        self._steps_of: Counter[int] = Counter()  # by the optimizer's `id`, traced or not
         self._tried: set[object] = set()  # the searches that have been made, since each takes a while
         self._last_called: Callable[[], nn.Module | None] = lambda: None
-        self._running: tuple[search.Target, object, Recorder, Recording] | None = None
+        self._running: _Running | None = None
         self._settled = self._enough = False
         self._trains_in_eval_mode = False
         self._stops = 0
@@ -80,7 +88,7 @@ class Watcher:
             # Only training is sure to bring every rank here. One rank may evaluate while the others wait.
             if module.training or self._trains_in_eval_mode:
                 self._stop_script()
-        elif self._settled or self.steps_traced or (self._running and self._running[2].autograd.passes):
+        elif self._settled or self.steps_traced or (self._running and self._running.recorder.autograd.passes):
             self._calls.stop()
         else:
             self._last_called, self._trains_in_eval_mode = weakref.ref(module), not module.training
@@ -93,17 +101,17 @@ class Watcher:
         if self.progress.ended or self.steps_traced:
             return
         if self._running:
-            traced = self._running[0].optimizer
-            if traced in (None, optimizer) or self._untraced_steps[id(optimizer)] < _PATIENCE:
+            traced = self._running.target.optimizer
+            if traced in (None, optimizer) or self._steps_of[id(optimizer)] < _PATIENCE:
                 return
         last = self._last_called()
         self._search(id(optimizer), lambda: search.from_step(optimizer, last), replaces_any=True)
         self._settled = self._running is not None
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._untraced_steps[id(optimizer)] += 1
+        self._steps_of[id(optimizer)] += 1
         if self._running:
-            return
+            return self._note_other(optimizer, self._running)
         if not self.progress.refusal:
             self.progress.refusal = (
                 f"{type(optimizer).__name__} holds no parameter of any nn.Module, and only a module's "
@@ -111,8 +119,17 @@ class Watcher:
             )
             self._send(self.progress)
         # In a pipeline, this is the only place that every rank reaches with no help from the others.
-        if self._steps and self._untraced_steps[id(optimizer)] >= self._steps:
+        if self._steps and self._steps_of[id(optimizer)] >= self._steps:
             self._stop_script()
+
+    def _note_other(self, optimizer: Optimizer, running: _Running) -> None:
+        """Say what the trace leaves out. The optimizers inside an engine or a wrapper are part of it."""
+        traced, notes = running.target.optimizer, running.recorder.info.notes
+        if traced is None or traced is optimizer or self._steps_of[id(optimizer)] > 1:
+            return
+        note = f"The script also steps another optimizer ({type(optimizer).__name__}), which is not checked."
+        if note not in notes and not {*map(id, tensors_of(optimizer))} <= {*map(id, tensors_of(traced))}:
+            notes.append(note)
 
     def _search(self, key: object, find: Callable[[], search.Target | None], replaces_any: bool) -> None:
         if key in self._tried:
@@ -138,7 +155,7 @@ class Watcher:
         recorder = Recorder(source_for(target.model(), target.optimizer), DEFAULT_MAX_BYTES)
         # Processes that have not joined each other all take themselves for rank 0, so only one may save.
         folder = self._folder if recorder.rank == self.progress.rank else None
-        self._running = target, state, recorder, Recording(recorder, folder, DEFAULT_MAX_BYTES)
+        self._running = _Running(target, state, recorder, Recording(recorder, folder, DEFAULT_MAX_BYTES))
         site = stacks.user_site(traceback.walk_stack(sys._getframe()))
         self.progress = Progress(self.progress.rank, str(target), site, recorder.info.run_id)
         self._send(self.progress)
@@ -166,7 +183,7 @@ class Watcher:
         if self._stops > _MOST_STOPS:
             self._leave()
         if self._running:  # an engine may have begun a phase already, which is no sign of trouble
-            self._running[2].timeline.phase = ""
+            self._running.recorder.timeline.phase = ""
         self.progress.stopped = True
         outbox.flush()  # this also ends the script's own recordings, as if it had stopped them
         raise EnoughSteps
@@ -179,7 +196,7 @@ class Watcher:
         main = threading.main_thread()
         if self._running:
             with suppress(Exception):  # the script's own error is the one to report
-                self._running[3].__exit__(type(error), error, None)
+                self._running.recording.__exit__(type(error), error, None)
         elif error or threading.current_thread() is not main:
             stack = (
                 [*traceback.walk_tb(error.__traceback__)][::-1] if error else stacks.stack_of(main.ident or 0)
