@@ -98,12 +98,14 @@ def the_rules_are_nccls():
 
 
 def waiting_holds_the_stream_and_not_the_host():
+    dist.barrier()
     lab, x = current(), torch.ones(100_000, device="lab")
     with listening() as heard:
         work = dist.all_reduce(x, async_op=True)
-        (timed,), host_us = heard(CollectiveTimed), lab.now_us()
-        assert lab.stream_us() == timed.start_us
+        host_us, stream_us = lab.now_us(), lab.stream_us()
         work.wait()
+        (timed,) = heard(CollectiveTimed)
+        assert stream_us == timed.start_us
         assert (lab.now_us(), lab.stream_us(), heard(HostWaited)) == (host_us, timed.end_us, [])
         assert timed.end_us - timed.start_us == pytest.approx(
             lab.profile.collective_time("all_reduce", 4e5, 2)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from zmoe_lab.device import Lab, select
-from zmoe_lab.device.lab.flights import RaceError, overlap
+from zmoe_lab.device.lab.races import RaceError, overlap
 
 
 @pytest.fixture

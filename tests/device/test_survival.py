@@ -151,9 +151,9 @@ def test_a_failed_self_test_is_a_clear_error():
     script = """
         import pytest
         from zmoe_lab import device
-        from zmoe_lab.device.lab import memory
+        from zmoe_lab.device.lab.identity import identity
 
-        memory.DL_LAB = memory.DL_HOST
+        identity.dlpack_type = 1  # the host's
         with pytest.raises(RuntimeError, match='lab does not work with torch .*device="cpu"'):
             device.select("lab")
         with pytest.raises(RuntimeError, match="restart"):

@@ -1,9 +1,11 @@
 """`lab`, CUDA and the CPU behind one small interface.
 
 `base` is the interface and the CPU, `cuda` a GPU, and `lab/` the virtual accelerator, whose modelled time
-comes from `clock` and `profiles`. `collectives` and `observer` tell listeners what this process does.
+comes from `clock` and `profiles`. `virtual/` lets that pose as CUDA. `collectives` and `observer` tell
+listeners what this process does.
 """
 
+import copy
 import os
 from typing import Any
 
@@ -23,6 +25,7 @@ __all__ = [
     "Lab",
     "Marker",
     "Profile",
+    "check_virtual_cuda",
     "current",
     "reduce_on_host",
     "resolve",
@@ -37,15 +40,17 @@ _selected: Accelerator | None = None
 
 
 def resolve(device: object, local_ranks: int | None = None) -> str:
-    """The kind of device that `select` would take: "cpu", "lab" or "cuda". It changes nothing."""
+    """The kind of device that `select` would take: "cpu", "lab", "cuda" or "virtual". It changes nothing."""
     if isinstance(device, Lab):
-        return "lab"
+        return "virtual" if device.cuda else "lab"
     if device is None or device == "auto":
         local_ranks = local_ranks or int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return "cuda" if "lab" not in _made and can_serve(local_ranks) else "lab"
     kind, colon, index = str(device).partition(":")
-    if kind not in ("cpu", "lab", "cuda") or (colon and not index.isdigit()):
-        raise ValueError(f'unknown device {device!r}; choose "auto", "lab", "cpu", "cuda" or a Lab(...)')
+    if kind not in ("cpu", "lab", "cuda", "virtual") or (colon and not index.isdigit()):
+        raise ValueError(
+            f'unknown device {device!r}; choose "auto", "lab", "cpu", "cuda", "virtual" or a Lab(...)'
+        )
     return kind
 
 
@@ -55,13 +60,15 @@ def select(device: object = None) -> Accelerator:
     if device is None and _selected is not None:
         return _selected
     kind = resolve(device)
-    if kind == "cuda" and "lab" in _made:
+    if "virtual" in _made and kind != "cpu":  # it is both this process's GPU and its `lab`
+        kind = "virtual"
+    elif kind in ("cuda", "virtual") and "lab" in _made:
         raise RuntimeError("lab has displaced CUDA in this process; restart it to use the GPU")
     accelerator = _accelerator(kind)
     if isinstance(device, Lab):
         accelerator.configure(device)
-    elif kind == "cuda":
-        index = str(device).partition(":")[2]
+    if kind in ("cuda", "virtual"):
+        index = "" if isinstance(device, Lab) else str(device).partition(":")[2]
         accelerator.use(int(index) if index else None)
     _selected = accelerator
     return accelerator
@@ -69,10 +76,10 @@ def select(device: object = None) -> Accelerator:
 
 def watching(device: torch.device) -> Accelerator:
     """An accelerator for tracing another framework's work on `device`. Unlike `select`, it moves nothing."""
-    accelerator = _accelerator(device.type if device.type in ("cuda", "lab") else "cpu")
-    if device.type == "cuda":
-        accelerator = CudaAccelerator()
-        accelerator.device = device
+    if device.type != "cuda":
+        return _accelerator("lab" if device.type == "lab" else "cpu")
+    accelerator = copy.copy(_accelerator("virtual" if "virtual" in _made else "cuda"))
+    accelerator.device = device
     return accelerator
 
 
@@ -83,9 +90,29 @@ def current() -> Accelerator:
 
 def warm_up() -> None:
     """Do the part of registering `lab` that changes nothing, so that forked processes inherit it."""
-    from zmoe_lab.device.lab.register import host_operators
+    from zmoe_lab.device.lab import register
 
-    host_operators()
+    register.warm_up()
+
+
+def check_virtual_cuda() -> None:
+    """Raise if this installation cannot have virtual CUDA, and say what to install."""
+    from zmoe_lab.device.lab import guard
+
+    if "virtual" in _made:
+        return
+    if torch.version.cuda or torch.version.hip:
+        release = torch.__version__.partition("+")[0]
+        raise RuntimeError(
+            f"Virtual CUDA needs torch's CPU build, and torch {torch.__version__} is a GPU build, whose own "
+            "kernels would look for a driver. In an environment of its own, run: pip install "
+            f"--force-reinstall torch=={release} --index-url https://download.pytorch.org/whl/cpu"
+        )
+    if guard.compiled is None:
+        raise RuntimeError(
+            "Virtual CUDA needs a little C code, and zmoe_lab was installed with no C compiler. Install a "
+            "compiler (build-essential on Debian, `xcode-select --install` on macOS), then zmoe_lab again."
+        )
 
 
 def _accelerator(kind: str) -> Any:
@@ -94,6 +121,11 @@ def _accelerator(kind: str) -> Any:
             from zmoe_lab.device.lab.register import register
 
             _made[kind] = register()
+        elif kind == "virtual":
+            check_virtual_cuda()
+            from zmoe_lab.device.virtual.register import register_virtual_cuda
+
+            _made[kind] = register_virtual_cuda()
         else:
             _made[kind] = CudaAccelerator() if kind == "cuda" else Accelerator()
         watch(run_collective)
@@ -104,5 +136,5 @@ def run_collective(call: Collective) -> Any:
     """Start a collective on the device that it belongs to, and tell the listeners."""
     for output in call.operands()[1]:
         count_collective(output)
-    lab = _made.get("lab")
+    lab = _made.get("lab") or _made.get("virtual")
     return (lab if lab is not None and lab.owns(call) else current()).run_collective(call)

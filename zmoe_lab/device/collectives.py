@@ -170,6 +170,7 @@ def watch(run: Callable[[Collective], Any]) -> None:
         def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
             return run(Collective(op, group, method, args, kwargs))
 
+        call.__wrapped__ = method  # type: ignore[attr-defined]
         return call
 
     for op, names in METHODS.items():

@@ -19,6 +19,8 @@ class Profile:
     kernel_us: float = 2.0  # the shortest kernel
     hop_us: float = 3.0  # one step round a ring of ranks
     copy_us: float = 5.0  # the shortest copy
+    memory_gb: float = 80  # what virtual CUDA says that it has, unless a capacity is set
+    compute_capability: float = 9.0
 
     def __post_init__(self) -> None:
         for field in fields(self)[1:]:
@@ -58,9 +60,9 @@ PROFILES = {
     profile.name: profile
     for profile in (
         Profile("teaching", 50, 200, 20, 0.3, 0.5, 4, launch_us=40, kernel_us=6, hop_us=20, copy_us=15),
-        Profile("t4", 8_100, 65_000, 320, 16, 16, 25, hop_us=8),
-        Profile("a100", 19_500, 312_000, 2_039, 300, 32, 50),
-        Profile("a100-ethernet", 19_500, 312_000, 2_039, 3.125, 32, 50, hop_us=30),
+        Profile("t4", 8_100, 65_000, 320, 16, 16, 25, hop_us=8, memory_gb=16, compute_capability=7.5),
+        Profile("a100", 19_500, 312_000, 2_039, 300, 32, 50, compute_capability=8.0),
+        Profile("a100-ethernet", 19_500, 312_000, 2_039, 3.125, 32, 50, hop_us=30, compute_capability=8.0),
         Profile("h100", 67_000, 989_000, 3_350, 450, 64, 75),
     )
 }
@@ -72,12 +74,14 @@ class Lab:
 
     `profile` names the hardware whose time is modelled. Past `capacity` bytes, an allocation raises
     `torch.OutOfMemoryError`. `strict` makes it an error to touch memory that an unfinished asynchronous
-    copy or collective is using.
+    copy or collective is using. With `cuda`, the device poses as a GPU: tensors are on `cuda:0`, and
+    `torch.cuda` and "nccl" work. The string "virtual" is short for that.
     """
 
     profile: str | Profile = "teaching"
     capacity: int | float | None = None
     strict: bool = False
+    cuda: bool = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.profile, Profile) or self.profile in tuple(PROFILES)):

@@ -5,14 +5,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from zmoe_lab.device.base import Accelerator, Marker
 from zmoe_lab.device.collectives import Collective
-from zmoe_lab.device.lab import backend, copies, hub_kernels, watched
-from zmoe_lab.device.lab.flights import flights
+from zmoe_lab.device.lab import backend, copies, flights, hub_kernels, watched
+from zmoe_lab.device.lab.identity import identity
 from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import account, on_lab, pin
+from zmoe_lab.device.lab.races import HOST, races
 from zmoe_lab.device.observer import observer
 from zmoe_lab.device.profiles import Lab, Profile
 
@@ -24,7 +26,7 @@ class LabAccelerator(Accelerator):
 
     def __init__(self) -> None:
         super().__init__()
-        self.device = torch.device("lab", 0)
+        self.device = torch.device(identity.type, 0)
         self.configure(Lab())
 
     def configure(self, options: Lab) -> None:
@@ -33,7 +35,7 @@ class LabAccelerator(Accelerator):
         machine.profile, machine.strict = options.hardware, options.strict
         account.capacity = options.capacity
         if not options.strict:
-            flights.forget_copies()
+            races.settle_all()
             watched.release_finished()
 
     @property
@@ -52,7 +54,7 @@ class LabAccelerator(Accelerator):
             self.check_host_access([target], write=True)
             return super().copy_async(target, source)
         with torch.no_grad():
-            marker = copies.copy(target, source, "copy", non_blocking=True)
+            marker = copies.copy(target, source, non_blocking=True, side_stream="copy")
         if on_lab(target):
             torch.autograd.graph.increment_version(target)  # as `copy_` does, for autograd's checks
         return marker
@@ -60,16 +62,27 @@ class LabAccelerator(Accelerator):
     def check_host_access(self, tensors: Iterable[Tensor], write: bool) -> None:
         if machine.checking:
             with torch._C.DisableTorchFunctionSubclass():
-                flights.check_host("the host", () if write else tensors, tensors if write else ())
+                races.check("the host", HOST, () if write else tensors, tensors if write else ())
 
     def synchronize(self) -> None:
-        machine.drain("synchronize", "all")
+        flights.synchronize()
 
     def now_us(self) -> float:
         return machine.clock.now_us
 
     def stream_us(self) -> float:
-        return max(machine.clock.now_us, machine.clock.end_us("compute"))
+        return max(machine.clock.now_us, machine.clock.end_us(identity.current_stream()))
+
+    def origin_us(self) -> float:
+        is_alone = not dist.is_initialized() or dist.get_world_size() == 1
+        return machine.clock.now_us if is_alone else machine.common_us
+
+    def idle_us(self) -> float:
+        return max(machine.clock.now_us, machine.clock.end_us())
+
+    def resume_at(self, time_us: float) -> None:
+        machine.clock.wait_until(time_us)
+        machine.common_us = max(machine.common_us, time_us)
 
     def allocated_bytes(self) -> int:
         return account.live

@@ -23,7 +23,10 @@ FP32 = """
     nuclear_norm nuclear_norm.dim cosine_similarity poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d
     hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss margin_ranking_loss
     multilabel_margin_loss soft_margin_loss triplet_margin_loss multi_margin_loss
-    binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp
+    binary_cross_entropy_with_logits rms_norm upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d
+    upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa
+    dist pdist cdist renorm logsumexp
     prod prod.dim_int softmax.int log_softmax.int cumprod cumsum sum sum.dim_IntList
     linalg_vector_norm linalg_matrix_norm norm.Scalar norm.ScalarOpt_dim
 """
@@ -55,8 +58,15 @@ def _run(name: str, policy: str, /, *args: Any, **kwargs: Any) -> Any:
         )
 
 
-KERNELS = {
+def _refuse_binary_cross_entropy(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError(
+        "binary_cross_entropy and BCELoss are unsafe to autocast, as on CUDA: their gradient may not fit in "
+        "16 bits. Give the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss instead"
+    )
+
+
+KERNELS: dict[str, Any] = {
     name: partial(_run, name, policy)
     for policy, names in (("lower", LOWER), ("fp32", FP32), ("widest", WIDEST))
     for name in names.split()
-}
+} | {"binary_cross_entropy": _refuse_binary_cross_entropy}

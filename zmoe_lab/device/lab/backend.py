@@ -2,7 +2,6 @@
 
 import weakref
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +9,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zmoe_lab.device.collectives import Collective, WatchedWork
-from zmoe_lab.device.lab.flights import Flight, flights
+from zmoe_lab.device.lab import flights
+from zmoe_lab.device.lab.flights import Flight
+from zmoe_lab.device.lab.identity import identity
 from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import host_alias, on_lab
-from zmoe_lab.device.observer import call_site, observer
-from zmoe_lab.events import CONTROL_GROUP, CollectiveTimed
+from zmoe_lab.device.lab.races import HOST as HOST_LANE
+from zmoe_lab.device.lab.races import races
+from zmoe_lab.device.observer import observer
+from zmoe_lab.events import CONTROL_GROUP
 
 HOST = torch.device("cpu")
 
@@ -27,7 +30,7 @@ def create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) 
 
 
 def is_device_group(group: dist.ProcessGroup) -> bool:
-    return [device.type for device in group._device_types] == ["lab"]
+    return [device.type for device in group._device_types] == [identity.type]
 
 
 def _host_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
@@ -37,7 +40,7 @@ def _host_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
     if group not in _twins:
         twin = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
         kind = dist.ProcessGroup.BackendType.GLOO
-        twin._register_backend(HOST, kind, group._get_backend(torch.device("lab")))
+        twin._register_backend(HOST, kind, group._get_backend(torch.device(identity.type)))
         twin._set_default_backend(kind)
         _twins[group] = twin
     return _twins[group]
@@ -54,12 +57,16 @@ def _to_host(value: Any, flat: bool = False) -> Any:
 
 
 def _check_operands(call: Collective, tensors: list[Tensor]) -> None:
+    reduction = getattr(call.args[-1], "reduceOp", None) if call.args else None
+    for name in ("BAND", "BOR", "BXOR") if reduction is not None and is_device_group(call.group) else ():
+        if reduction == getattr(dist.ReduceOp, name):
+            raise ValueError(f"Cannot use ReduceOp.{name} with NCCL")
     for tensor in tensors:
         if not on_lab(tensor):
             raise RuntimeError(
                 f"No backend type associated with device type {tensor.device.type}: as under NCCL, {call.op} "
-                f"on the group {call.purpose!r} takes only lab tensors. Move the tensor to the device, or "
-                'keep all its tensors on the host and use a group made with backend="gloo"'
+                f"on the group {call.purpose!r} takes only {identity.type} tensors. Move the tensor to the "
+                'device, or keep all its tensors on the host and use a group made with backend="gloo"'
             )
         # A transposed tensor is fine where the order of its elements does not matter.
         any_order = call.op in ("all_reduce", "broadcast", "reduce")
@@ -70,28 +77,20 @@ def _check_operands(call: Collective, tensors: list[Tensor]) -> None:
             raise ValueError(f"Tensors must be contiguous: {call.op} got one with strides {tensor.stride()}")
 
 
-class _Once:
-    """gloo's handles must be waited for exactly once, but several waits may cover one collective."""
-
-    def __init__(self, work: dist.Work, tensors: list[Tensor]) -> None:
-        self.work = work
-        self.tensors: list[Tensor] | None = tensors  # as under NCCL, they stay allocated until the wait
-
-    def wait(self, *args: Any, **kwargs: Any) -> None:
-        if self.tensors is not None:
-            self.work.wait(*args, **kwargs)
-            self.tensors = None
-
-
 class LabWork(WatchedWork):
-    def __init__(self, once: _Once, finished: Any, outputs: list[Tensor]) -> None:
-        super().__init__(once.work, finished)
-        self._once = once
-        self._outputs = outputs
+    """As under NCCL, `wait` holds the current stream back and lets the host go on."""
+
+    def __init__(self, flight: Flight, outputs: list[Tensor], is_barrier: bool) -> None:
+        super().__init__(flight.work, lambda: None)
+        self._flight, self._outputs, self._holds_host = flight, outputs, is_barrier
 
     def wait(self, *args: Any, **kwargs: Any) -> bool:
-        self._once.wait(*args, **kwargs)
-        self._finish()
+        end = self._flight.finish(*args, **kwargs)
+        if not observer.hidden:
+            machine.hold(identity.current_stream(), end)
+            if self._holds_host:
+                self._holds_host = False
+                machine.drain("barrier")
         return True
 
     def synchronize(self) -> None:
@@ -101,78 +100,64 @@ class LabWork(WatchedWork):
         return self._outputs
 
     def get_future(self) -> Any:
-        self.wait()
+        """A future's wait is inside torch's C++, so it is put where the outputs are first used.
+
+        That lets DDP's reductions overlap backward. Its reducer waits for them all as backward ends.
+        """
+        end = self._flight.finish()
+        if not observer.hidden:
+            for output in map(host_alias, self._outputs):
+                machine.unseen_waits[id(output.untyped_storage())] = output, end
+            if torch._C._current_graph_task_id() >= 0:
+                engine: Any = torch.autograd.Variable._execution_engine
+                engine.queue_callback(lambda: machine.make_unseen_waits(identity.current_stream()))
+            else:
+                self.wait()
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         future.set_result(self._outputs)
         return future
 
 
 def run_on_device(call: Collective) -> Any:
-    reads, writes = call.operands()
-    number = call.announce(machine.clock.now_us, "lab")
-    _check_operands(call, reads + writes)
-    # A group's collectives run in order, so they share a lane. Each send or recv has its own.
-    lane = object() if call.op in ("send", "recv") else id(call.group)
-    flight = Flight(call.op, lane, _to_host(reads), _to_host(writes))
-    if machine.checking:
-        flight.site = call_site()
-        flights.check_device(call.op, flight.reads, flight.writes, lane)
-    _follow_earlier(flight)
+    outputs = call.operands()[1]
+    number = call.announce(machine.clock.now_us, identity.type)
+    _check_operands(call, [tensor for some in call.operands() for tensor in some])
+    reads, writes = _to_host(call.operands())
+    lane, stream = flights.lane_of(call), identity.current_stream()
+    if not observer.hidden:
+        machine.make_unseen_waits(stream, reads + writes)
+    if machine.checking:  # a collective follows the work that the current stream has so far
+        races.merge(lane, races.clock_of(stream))
+        races.check(call.op, lane, reads, writes)
+        races.record(call.op, lane, reads, writes)
+    flights.finish_conflicts(lane, reads, writes)
 
     flat = call.op in ("all_gather", "reduce_scatter")  # NCCL counts elements, where gloo compares shapes
     kwargs = {name: _to_host(value, flat) for name, value in call.kwargs.items()}
-    work = call.method(_host_twin(call.group), *_to_host(call.args, flat), **kwargs)
+    group = _host_twin(call.group)
+    work = call.method(group, *_to_host(call.args, flat), **kwargs)
     if work is None:
         return None
-    once = _Once(work, reads + writes)
-    if observer.hidden:
-        return LabWork(once, lambda: None, writes)
-    flight.finish = once.wait
-    flights.start(flight)
-    end_us = _model(call, number, call.size(reads, writes)[1], after_compute=True)
-    return LabWork(once, partial(_joined, flight, end_us, call.purpose == CONTROL_GROUP), writes)
+    flight = Flight(call, work, group, number, on_device=True)
+    flight.reads, flight.writes = reads, writes
+    return LabWork(flight, outputs, call.op == "barrier" and call.purpose != CONTROL_GROUP)
 
 
-def _follow_earlier(flight: Flight) -> None:
-    """gloo runs a group's collectives side by side, so finish those that share memory with this one."""
-    for earlier in flights.on_device:
-        if earlier.lane == flight.lane and earlier.finish is not None:
-            accesses = [(t, False) for t in flight.reads] + [(t, True) for t in flight.writes]
-            if any(earlier.clashes(tensor, write) for tensor, write in accesses):
-                earlier.finish()
+class HostWork(WatchedWork):
+    """Host tensors on a gloo group. The device takes no part, so it is the host that waits."""
 
+    def __init__(self, flight: Flight) -> None:
+        super().__init__(flight.work, lambda: None)
+        self._flight = flight
 
-def _joined(flight: Flight, end_us: float, is_control: bool) -> None:
-    flights.join(flight)
-    flight.reads = flight.writes = ()
-    if not is_control:
-        machine.clock.hold("compute", end_us)
-        if flight.what == "barrier":
-            machine.drain("barrier")
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        machine.clock.wait_until(self._flight.finish(*args, **kwargs).time_us)
+        return True
 
 
 def run_on_host(call: Collective) -> Any:
-    """Host tensors on a gloo group. The device takes no part, so it is the host that waits."""
     number = call.announce(machine.clock.now_us)
-    if observer.hidden:
-        return call.start()
-    reads, writes = call.operands()
-    if machine.strict:
-        flights.check_host(call.op, reads, writes)
+    if machine.checking:
+        races.check(call.op, HOST_LANE, *call.operands())
     work = call.start()
-    end_us = _model(call, number, call.size(reads, writes)[1], after_compute=False)
-    return work and WatchedWork(work, partial(machine.clock.wait_until, end_us))
-
-
-def _model(call: Collective, number: int | None, nbytes: int, after_compute: bool) -> float:
-    """Put the collective on the clock, and return when it will have ended."""
-    duration_us = machine.profile.collective_time(call.op, nbytes, call.group.size())
-    if call.purpose == CONTROL_GROUP:
-        start_us = end_us = machine.clock.now_us
-    elif after_compute:
-        _, start_us, end_us = machine.enqueue("comm", duration_us)
-    else:
-        start_us, end_us = machine.clock.launch("gloo", duration_us)
-    if number is not None:
-        observer.hooks.emit(CollectiveTimed(number, start_us, end_us))
-    return end_us
+    return work and HostWork(Flight(call, work, call.group, number, on_device=False))

@@ -1,12 +1,14 @@
 """Operators for which the host has no kernel that `lab` could borrow as it is."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from zmoe_lab.device.lab.memory import adopt, host_alias, on_lab
+from zmoe_lab.device.lab.identity import identity
+from zmoe_lab.device.lab.memory import host_alias, on_lab
 from zmoe_lab.device.lab.operators import aten, run, run_view
 from zmoe_lab.device.lab.rules import mark_as_number
 
@@ -24,7 +26,11 @@ def attention(
     operands = [tensor for tensor in (query, key, value, mask) if tensor is not None]
     if all(map(on_lab, operands)) and not torch._C._are_functorch_transforms_active():  # they hide storages
         aliases = [host_alias(tensor).requires_grad_(tensor.requires_grad) for tensor in operands]
-        choice = aten._fused_sdp_choice(*aliases, dropout_p=dropout, is_causal=causal, **options)
+        # A script may have allowed only kernels that the host lacks.
+        with (
+            sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]) if identity.is_cuda else nullcontext()
+        ):
+            choice = aten._fused_sdp_choice(*aliases, dropout_p=dropout, is_causal=causal, **options)
         same_dtype = query.dtype == key.dtype == value.dtype
         usable_mask = mask is None or mask.dtype in (torch.bool, query.dtype)
         if choice == SDPBackend.FLASH_ATTENTION.value and same_dtype and usable_mask and query.numel():
@@ -89,12 +95,13 @@ def can_take_data(tensor: Tensor, data: Tensor) -> bool:
 
 
 def set_empty(tensor: Tensor) -> Tensor:
-    return run_view("set_.source_Tensor", tensor, adopt(torch.empty(0, dtype=tensor.dtype, device="cpu")))
+    return run_view("set_.source_Tensor", tensor, tensor.new_empty(0))
 
 
 def refuse_sparse(*args: Any, **kwargs: Any) -> None:
     raise NotImplementedError(
-        'lab has no sparse tensors. Use dense ones (sparse=False for an embedding) or device="cpu"'
+        f"{identity.name} has no sparse tensors. Use dense ones (sparse=False for an embedding) "
+        'or device="cpu"'
     )
 
 

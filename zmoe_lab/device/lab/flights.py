@@ -1,131 +1,120 @@
-"""Asynchronous work that has not been waited for, and the memory that it uses.
+"""Collectives that have been started and not yet waited for, and their place on the modelled clock."""
 
-Order is judged by the waits that the program makes, never by modelled times: a race that happens to
-end well under one profile is still a race.
-"""
+from collections.abc import Sequence
+from typing import Any
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from types import SimpleNamespace
-
-import numpy as np
+import torch.distributed as dist
 from torch import Tensor
 
-from zmoe_lab.device.observer import call_site, code_at
+from zmoe_lab.device.collectives import Collective
+from zmoe_lab.device.lab.arrivals import Arrival, Exchange
+from zmoe_lab.device.lab.identity import identity
+from zmoe_lab.device.lab.machine import Point, machine
+from zmoe_lab.device.lab.races import Lane, overlap, races
+from zmoe_lab.device.observer import observer
+from zmoe_lab.events import CONTROL_GROUP, CollectiveTimed
+
+_in_flight: list["Flight"] = []  # on the device, oldest first
+_lane_ends_us: dict[Lane, float] = {}
 
 
-class RaceError(RuntimeError):
-    """Strict mode saw memory used before an asynchronous copy or collective was done with it."""
+def lane_of(call: Collective) -> Lane:
+    """A group's collectives run in order. So do its sends to one peer, and its receives from one."""
+    return (id(call.group), call.op, *call.args[1:]) if call.op in ("send", "recv") else id(call.group)
 
 
-def _as_array(tensor: Tensor) -> np.ndarray:
-    """The tensor's addresses for numpy. `Tensor.numpy` would stop its storage from being resized."""
-    size = tensor.element_size()
-    interface = {
-        "version": 3,
-        "data": (tensor.data_ptr(), True),
-        "shape": tuple(tensor.shape),
-        "strides": tuple(stride * size for stride in tensor.stride()),
-        "typestr": f"|V{size}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-
-def overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether two host tensors have a byte in common."""
-    if a.untyped_storage() is not b.untyped_storage() or not (a.numel() and b.numel()):
-        return False
-    if a.is_contiguous() and b.is_contiguous():
-        return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
-    return np.shares_memory(_as_array(a), _as_array(b))
-
-
-@dataclass(eq=False)
 class Flight:
-    """One asynchronous copy or collective that is in flight."""
+    """One collective. gloo moves its bytes, and `finish` waits for that and works out when it ended."""
 
-    what: str  # "all_reduce", "copy to host", ...
-    lane: object  # flights in one lane run in order
-    reads: Sequence[Tensor]  # host aliases, like `writes`
-    writes: Sequence[Tensor]
-    site: str = ""
-    finish: Callable[[], object] | None = None  # blocks until gloo has really moved the bytes
-    issued: int = 0
-    joined: float = field(default=float("inf"))  # when the compute stream began to wait for it
-
-    def clashes(self, tensor: Tensor, write: bool) -> bool:
-        used = (*self.writes, *self.reads) if write else self.writes
-        return any(overlap(tensor, other) for other in used)
-
-
-class Flights:
-    def __init__(self) -> None:
-        self.on_device: list[Flight] = []  # the compute stream has not waited for these
-        self.on_host: list[Flight] = []  # these use host buffers, and the host has not waited for them
-        self._ticks = itertools.count(1)
-
-    def start(self, flight: Flight, uses_host: bool = False) -> None:
-        flight.issued = next(self._ticks)
-        self.on_device.append(flight)
-        if uses_host:
-            self.on_host.append(flight)
-
-    def join(self, last: Flight) -> None:
-        """The compute stream waits for `last`, and so for all before it in its lane."""
-        self._join([f for f in self.on_device if f.lane == last.lane and f.issued <= last.issued])
-
-    def _join(self, flights: list[Flight]) -> None:
-        for flight in flights:
-            self.on_device.remove(flight)
-            flight.joined = next(self._ticks)
-            if flight.finish is not None:
-                flight.finish()
-
-    def host_reached(self, last: Flight) -> None:
-        """The host has waited for `last`, and so for all that `last` had to wait for."""
-        self.join(last)
-        self.on_host = [
-            f
-            for f in self.on_host
-            if f.joined > last.issued and not (f.lane == last.lane and f.issued <= last.issued)
-        ]
-
-    def host_drained(self, stream: str) -> None:
-        """The host has waited for the "compute" stream, or for "all"."""
-        if stream == "all":
-            self._join(list(self.on_device))
-        self.on_host = [flight for flight in self.on_host if flight in self.on_device]
-
-    def forget_copies(self) -> None:
-        """Only strict mode keeps track of them."""
-        self.on_device = [flight for flight in self.on_device if flight.finish is not None]
-        self.on_host = []
-
-    def check_device(
-        self, who: str, reads: Iterable[Tensor], writes: Iterable[Tensor], lane: object = None
+    def __init__(
+        self, call: Collective, work: dist.Work, group: dist.ProcessGroup, number: int | None, on_device: bool
     ) -> None:
-        """Raise if device work in `lane` could run while another lane uses the same memory."""
-        others = [flight for flight in self.on_device if flight.lane != lane]
-        _check(others, who, reads, writes, "Wait for it first, with its handle's wait().")
+        """`work` is gloo's handle, and `group` the one that it runs on. `number` is from `announce`."""
+        self.work, self.lane, self._number = work, lane_of(call), number
+        self.reads: Sequence[Tensor] = ()  # host aliases, like `writes`
+        self.writes: Sequence[Tensor] = ()
+        self._operands: Any = call.operands()  # as under NCCL, they stay allocated until the wait
+        self._end: Point | None = None
+        self._order = races.clock_of(self.lane) if machine.checking and on_device else {}
+        self._stream = "comm" if on_device else "gloo"
+        self._is_everyone = call.op not in ("send", "recv") and group.size() == _world_size()
+        self._is_free = observer.hidden or call.purpose == CONTROL_GROUP
+        self._mine = self._arrive(call, on_device)
+        tensors = [tensor for some in self._operands for tensor in some]
+        is_nccl = identity.is_cuda and group is not call.group
+        gpu = identity.gpu_of(tensors[0].get_device()) if is_nccl and tensors else -1
+        # A tracer's own collective takes part too, since another rank's might not be hidden.
+        self._exchange = None if call.purpose == CONTROL_GROUP else Exchange(call, group, self._mine, gpu)
+        if on_device:
+            _in_flight.append(self)
 
-    def check_host(self, who: str, reads: Iterable[Tensor], writes: Iterable[Tensor]) -> None:
-        _check(self.on_host, who, reads, writes, "Make the host wait for it first, with synchronize().")
+    def _arrive(self, call: Collective, on_device: bool) -> Arrival:
+        """Put the collective on this rank's clock, as if all other members were there already."""
+        clock = machine.clock
+        issue_us = clock.now_us
+        if self._is_free:
+            return Arrival(issue_us, 0.0, issue_us)
+        duration_us = machine.profile.collective_time(
+            call.op, call.size(*self._operands)[1], call.group.size()
+        )
+        if on_device:
+            start_us = machine.enqueue("comm", duration_us, clock.end_us(identity.current_stream()))[1]
+        else:
+            start_us = clock.launch("gloo", duration_us)[0]
+        return Arrival(start_us, duration_us, issue_us)
+
+    def finish(self, *args: Any, **kwargs: Any) -> Point:
+        """Wait for this collective, and for all before it in its lane. The arguments are `Work.wait`'s."""
+        if self._end is None:
+            if self in _in_flight:
+                for earlier in _in_flight[: _in_flight.index(self)]:
+                    if earlier.lane == self.lane:
+                        earlier.finish()
+            try:
+                self.work.wait(*args, **kwargs)  # gloo's handles must be waited for exactly once
+                latest = self._exchange.latest(self.work) if self._exchange else self._mine
+            finally:
+                if self in _in_flight:
+                    _in_flight.remove(self)
+            self._end = Point(self._settle(latest), self._order)
+            self.reads = self.writes = self._operands = ()
+        return self._end
+
+    def _settle(self, latest: Arrival) -> float:
+        """The collective begins in earnest when its last member has arrived. Returns its end."""
+        start_us = end_us = self._mine.start_us
+        if not self._is_free:
+            previous_us = _lane_ends_us.get(self.lane, 0.0)
+            start_us = max(start_us, previous_us)
+            end_us = _lane_ends_us[self.lane] = max(latest.start_us, previous_us) + latest.duration_us
+            machine.clock.hold(self._stream, end_us)
+            if self._is_everyone:
+                machine.common_us = max(machine.common_us, latest.issue_us)
+        if self._number is not None:
+            observer.hooks.emit(CollectiveTimed(self._number, start_us, end_us))
+        return end_us
 
 
-def _check(
-    flights: list[Flight], who: str, reads: Iterable[Tensor], writes: Iterable[Tensor], advice: str
-) -> None:
-    for write, tensors in ((True, writes), (False, reads)):
-        for tensor, flight in itertools.product(tensors, flights):
-            if flight.clashes(tensor, write):
-                site = call_site()
-                raise RaceError(
-                    f"lab strict mode: {who} {'overwrites' if write else 'reads'} memory that an unfinished "
-                    f"{flight.what} is still using. {advice}\n"
-                    f"  started at {flight.site}: {code_at(flight.site)}\n"
-                    f"  touched at {site}: {code_at(site)}"
-                )
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
-flights = Flights()
+def finish_conflicts(lane: Lane, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> None:
+    """gloo runs a group's collectives side by side, so finish those that share memory with the next one."""
+    for earlier in [flight for flight in _in_flight if flight.lane == lane]:
+        pairs = [(a, b) for a in writes for b in (*earlier.reads, *earlier.writes)]
+        pairs += [(a, b) for a in reads for b in earlier.writes]
+        if any(overlap(a, b) for a, b in pairs):
+            earlier.finish()
+
+
+def synchronize() -> None:
+    """The host waits for every stream and every collective."""
+    if observer.hidden:
+        return
+    identity.current_stream()  # this also replays the waits that autograd has made
+    while _in_flight:
+        _in_flight[0].finish()
+    machine.unseen_waits.clear()
+    races.settle_all()
+    machine.wait_for("synchronize", "all", Point(machine.clock.end_us(), {}))

@@ -1,6 +1,7 @@
 """Collectives that torch's C++ starts, as DistributedDataParallel's does, never reach Python's methods.
 
-They arrive as operators instead, and each is waited for at once.
+They arrive as operators instead. Their bytes move at once, and `LabWork.get_future` says where they are
+waited for in the model.
 """
 
 from functools import partial

@@ -1,111 +1,189 @@
-"""Keeping exceptions and Ctrl-C away from the places where they would abort the process.
+"""Hands torch the device guard of `csrc/guard/`, whose first comment says what a guard is.
 
-torch asks a device guard for its type from C++ that must not throw, in forward as well as in backward.
-Ours is Python, so two things could throw there: an exception from backward that is still pending, and a
-signal handler. torch first looks the method up (`enter`) and then calls it (`leave`). From one to the
-other, both are held back.
+A C++ object begins with the address of its table of virtual methods. We copy the table of one of torch's own
+objects and replace some entries, whose order we read from the header that torch's wheel ships. That rests on
+the C++ ABI of Linux and macOS. A mismatch would crash rather than raise, so `survives` tries it first.
 """
 
-import _signal  # type: ignore[import-not-found, unused-ignore]
-import _thread
 import ctypes
-import dis
-import itertools
+import os
+import re
 import signal
-import threading
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from ctypes import c_int8, c_void_p
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import UntypedStorage
 
-DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
-SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
+compiled: Any
+try:
+    from zmoe_lab.device.lab import _guard as compiled  # type: ignore[attr-defined, no-redef]
+except ImportError:  # the package was installed with no C compiler
+    compiled = None
 
+CPU, CUDA, PRIVATE_USE_1 = 0, 1, 20  # c10::DeviceType
+TRIAL_SECONDS = 120
 
-class _GuardState(threading.local):
-    inside = False
-    error: BaseException | None = None
-    resend: Iterable[None] = ()  # running through it sends the signals that were held back
-    handlers: list[Any] | None = None  # as we left them; Jupyter sets its own before every cell
+# Each method of torch's, and the function of guard.c that takes its place.
+GUARD_METHODS = {
+    "type": "type",
+    "deviceCount": "device_count",
+    "getDevice": "get_device",
+    "setDevice": "set_device",
+    "uncheckedSetDevice": "set_device",
+    "exchangeDevice": "exchange_device",
+    "getStream": "get_stream",
+    "getDefaultStream": "get_default_stream",
+    "getNewStream": "get_default_stream",
+    "getStreamFromGlobalPool": "get_default_stream",
+    "exchangeStream": "exchange_stream",
+    "record": "record_event",
+    "block": "await_event",
+    "destroyEvent": "destroy_event",
+    "queryEvent": "true",
+}
+HOOKS_METHODS = {
+    "isBuilt": "true",
+    "isAvailable": "true",
+    "hasPrimaryContext": "true",
+    "init": "nothing",
+    "deviceCount": "device_count",
+    "getCurrentDevice": "get_index",
+    "setCurrentDevice": "exchange_index",
+    "exchangeDevice": "exchange_index",
+    "maybeExchangeDevice": "exchange_index",
+    "getPinnedMemoryAllocator": "pinned_allocator",
+}
+_GUARD_HEADERS = ["c10/core/impl/DeviceGuardImplInterface.h"]
+_HOOKS_HEADERS = ["ATen/detail/AcceleratorHooksInterface.h", "ATen/detail/CUDAHooksInterface.h"]
 
+# The linker's names for the things of torch's that are used here.
+_GUARD_REGISTRY = "_ZN3c104impl26device_guard_impl_registryE"
+_GENERATOR_DEVICE = "_ZNK3c1013GeneratorImpl6deviceEv"
+_GET_CPU_ALLOCATOR = "_ZN3c1022GetDefaultCPUAllocatorEv"
+_GET_CUDA_HOOKS = "_ZN2at6detail12getCUDAHooksEv"
 
-_state = _GuardState()
-# Each step raises the pending exception, if there is one. Unlike a call, a step runs no signal handler.
-_pending = itertools.starmap(ctypes.pythonapi.PyErr_Occurred, itertools.repeat(()))
-
-
-def _hold_back(number: int) -> None:
-    send: Any = _thread.interrupt_main
-    _state.resend = itertools.chain(_state.resend, map(send, [number]))
-
-
-@dataclass
-class _DeferredHandler:
-    """Wraps a signal handler. A signal between `enter` and `leave` is sent again afterwards."""
-
-    handler: Callable[[int, Any], Any]
-
-    def __call__(self, number: int, frame: Any) -> None:
-        if _state.inside:
-            _hold_back(number)
-        else:
-            self.handler(number, frame)
-
-
-def _defer_handlers() -> None:
-    if threading.current_thread() is threading.main_thread():  # only it runs signal handlers
-        for number in SIGNALS:
-            handler = signal.getsignal(number)
-            if callable(handler) and not isinstance(handler, _DeferredHandler):
-                signal.signal(number, _DeferredHandler(handler))
-    _state.handlers = [*map(_signal.getsignal, SIGNALS)]
-
-
-def _uninterruptible(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Python runs signal handlers at calls, loops and a function's entry. This removes the last."""
-    code = bytearray(function.__code__.co_code)
-    entry = next(step for step in dis.get_instructions(function) if step.opname == "RESUME")
-    code[entry.offset + 1] = 2  # as after `yield from`, where Python does not look for signals
-    function.__code__ = function.__code__.replace(co_code=bytes(code))
-    return function
-
-
-@_uninterruptible
-def enter(guard: object) -> Callable[[], Any]:
-    try:
-        for _ in _pending:
-            break
-    except BaseException as error:
-        _state.error = error
-    _state.inside = True
-    try:
-        if [*map(_signal.getsignal, SIGNALS)] != _state.handlers:  # `signal.getsignal` is far slower
-            _defer_handlers()
-    except BaseException:  # a new handler struck just before we could wrap it
-        _hold_back(signal.SIGINT)
-    return leave
+_TORCH = Path(torch.__file__).parent
+_alive: list[object] = []  # torch keeps bare pointers to these
+_pinned_allocator = c_void_p()
 
 
-@_uninterruptible
-def leave() -> Any:
-    """It makes no call, so the signals that it sends are handled only after it has returned."""
-    resend, _state.resend, _state.inside = _state.resend, (), False
-    _ = [*resend]
-    return DEVICE_TYPE
+class _Guard(ctypes.Structure):
+    _fields_ = (("table", c_void_p), ("devices", c_int8 * 2 * 256))  # only `_borrowed_guard` fills `devices`
 
 
-def guarded_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap autograd's entry so that it raises the exception that `enter` took away."""
+def install_guard(device_type: int, device_count: int) -> None:
+    """Make ours the guard of this device type."""
+    registry = (c_void_p * (PRIVATE_USE_1 + 1)).in_dll(_library("c10"), _GUARD_REGISTRY)
+    if compiled is None:
+        guard = _borrowed_guard(registry[device_type] or 0, device_type)
+    else:
+        allocator = compiled.ffi.cast("void *", ctypes.addressof(_pinned_allocator))
+        compiled.lib.zmoe_guard_setup(device_type, device_count, allocator)
+        guard = _Guard(_table_like(registry[CPU] or 0, _GUARD_HEADERS, _addresses(GUARD_METHODS)))
+    _alive.append(guard)
+    registry[device_type] = ctypes.addressof(guard)
 
-    def backward(*args: Any, **kwargs: Any) -> Any:
+
+def _borrowed_guard(original: int, device_type: int) -> _Guard:
+    """A guard that needs no compiler, for one device with one stream.
+
+    torch's guard for devices written in Python calls Python only to ask for the device's type. A function
+    that torch already has can answer instead: a generator's `device()`, which returns a field of its object.
+    Wherever that field lies, our object holds the type there.
+    """
+    answer = ctypes.cast(_library("c10")[_GENERATOR_DEVICE], c_void_p).value or 0
+    guard = _Guard(_table_like(original, _GUARD_HEADERS, {"type": answer}))
+    guard.devices[:] = [(device_type, 0)] * len(guard.devices)
+    return guard
+
+
+def install_cuda_hooks() -> None:
+    """Make torch's C++ believe that it was built with CUDA, and give it an allocator for pinned memory."""
+    # The host's allocator has no state, so a second object with the same table works just as well.
+    _pinned_allocator.value = c_void_p.from_address(_call("c10", _GET_CPU_ALLOCATOR)).value
+    hooks = _call("torch_cpu", _GET_CUDA_HOOKS)
+    c_void_p.from_address(hooks).value = _table_like(hooks, _HOOKS_HEADERS, _addresses(HOOKS_METHODS))
+
+
+def was_allocated_pinned(storage: UntypedStorage) -> bool:
+    """A storage keeps the address of its allocator among its first fields."""
+    fields = (c_void_p * 11).from_address(storage._cdata)
+    return bool(_pinned_allocator) and ctypes.addressof(_pinned_allocator) in fields
+
+
+def survives(trial: Callable[[], object]) -> bool:
+    """Whether a copy of this process gets through `trial` alive. An exception is no crash, so it counts."""
+    read, write = os.pipe()
+    with warnings.catch_warnings(action="ignore"):  # that this process has threads
+        child = os.fork()
+    if child == 0:
         try:
-            # autograd has a thread for the device only if it was registered before the first backward.
-            with torch.autograd.set_multithreading_enabled(False):
-                return run_backward(*args, **kwargs)
-        except SystemError:  # Python raises this when a call fails and its exception has gone
-            if _state.error is None:
-                raise
-        raise vars(_state).pop("error")
+            import faulthandler
+            import resource
 
-    return backward
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(TRIAL_SECONDS)
+            warnings.showwarning = lambda *args, **kwargs: None
+            # After a fork torch makes its thread pool anew, and crashes if two threads do so at once.
+            torch.set_num_threads(1)
+            with suppress(BaseException):
+                trial()
+            os.write(write, b"alive")
+        finally:
+            os._exit(0)
+    os.close(write)
+    with open(read, "rb") as answer:
+        alive = bool(answer.read())
+    with suppress(ChildProcessError):  # the program has told the system to forget its children
+        os.waitpid(child, 0)
+    return alive
+
+
+def _library(name: str) -> ctypes.CDLL:
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    return ctypes.CDLL(str(_TORCH / "lib" / f"lib{name}.{suffix}"))
+
+
+def _call(library: str, symbol: str) -> int:
+    function = _library(library)[symbol]
+    function.restype = c_void_p
+    return int(function())
+
+
+def _addresses(methods: dict[str, str]) -> dict[str, int]:
+    ffi = compiled.ffi
+    return {
+        method: int(ffi.cast("uintptr_t", ffi.addressof(compiled.lib, f"zmoe_{function}")))
+        for method, function in methods.items()
+    }
+
+
+def _virtual_methods(headers: list[str]) -> list[str]:
+    """The names in a class's table, from its base class's header and then its own."""
+    names: list[str] = []
+    for header in headers:
+        text = re.sub(r"/\*.*?\*/|//[^\n]*", "", (_TORCH / "include" / header).read_text(), flags=re.DOTALL)
+        for name in re.findall(r"\bvirtual\b[^(]*?(~?\w+)\(", text):
+            names += [name] * (2 if name.startswith("~") else 1)  # a destructor takes two entries
+    return names
+
+
+def _table_like(original: int, headers: list[str], replaced: dict[str, int]) -> int:
+    """A copy of the table of the object at `original`, with some methods replaced."""
+    names = _virtual_methods(headers)
+    before = 2  # entries that describe the class lie ahead of the address that an object holds
+    offset = before * ctypes.sizeof(c_void_p)
+    kind = c_void_p * (before + len(names))
+    table = kind.from_buffer_copy(kind.from_address((c_void_p.from_address(original).value or 0) - offset))
+    for name, address in replaced.items():
+        table[before + names.index(name)] = address
+    _alive.append(table)
+    return ctypes.addressof(table) + offset

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from zmoe_lab.device.lab import guard
+from zmoe_lab.device.lab.identity import identity
 from zmoe_lab.device.observer import observer
 
-DL_HOST, DL_LAB = 1, 12  # DLPack's device types; torch reads "extension device" as PrivateUse1
 DL_DEVICE_OFFSET = ctypes.sizeof(ctypes.c_void_p)  # a DLTensor begins with its data pointer
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -48,9 +49,10 @@ class Account:
         live = self.live - previous + nbytes
         if self.capacity is not None and live > self.capacity and nbytes > previous:
             raise torch.OutOfMemoryError(
-                f"lab out of memory. Tried to allocate {nbytes - previous:,} bytes with {self._live:,} of "
-                f"{int(self.capacity):,} bytes in use. Shard or offload more, use a smaller micro-batch, "
-                "or raise Lab(capacity=...)"
+                f"{'CUDA' if identity.is_cuda else 'lab'} out of memory. Tried to allocate "
+                f"{nbytes - previous:,} bytes with {self._live:,} of {int(self.capacity):,} bytes in use. "
+                "Shard or offload more, use a smaller micro-batch, or raise "
+                + ("the virtual GPU's capacity" if identity.is_cuda else "Lab(capacity=...)")
             )
         self._charges[key] = nbytes
         self._live = live
@@ -74,14 +76,14 @@ class HostBacking:
 
 
 def on_lab(tensor: Tensor) -> bool:
-    return not tensor.is_cpu and tensor.device.type == "lab"
+    return not tensor.is_cpu and tensor.device.type == identity.type
 
 
-def relabel(tensor: Tensor, device_type: int) -> Tensor:
-    """The same memory under another device type. The result keeps `tensor` alive."""
+def relabel(tensor: Tensor, index: int) -> Tensor:
+    """The same host memory as a tensor on the device with this index. The result keeps `tensor` alive."""
     capsule = torch._C._to_dlpack(tensor)
     device = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + DL_DEVICE_OFFSET)
-    device[0], device[1] = device_type, 0
+    device[0], device[1] = identity.dlpack_type, index
     return torch._C._from_dlpack(capsule)
 
 
@@ -113,7 +115,7 @@ def host_alias(tensor: Tensor) -> Tensor:
         alias = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     except RuntimeError:
         raise RuntimeError(
-            f"a lab tensor of shape {tuple(tensor.shape)} was used after its storage was freed "
+            f"a {identity.type} tensor of shape {tuple(tensor.shape)} was used after its storage was freed "
             f"(the storage now has {backing.host.nbytes()} bytes)"
         ) from None
     if tensor.is_conj():
@@ -123,29 +125,29 @@ def host_alias(tensor: Tensor) -> Tensor:
     return alias
 
 
-def adopt(result: Tensor) -> Tensor:
+def adopt(result: Tensor, index: int) -> Tensor:
     """Make a fresh host tensor a device tensor."""
     host: Any = result.untyped_storage()
     if result.storage_offset() or result.is_conj() or hasattr(host, "_on_lab"):
         result = result.clone()  # the two storages must match byte for byte, and one to one
         host = result.untyped_storage()
     host._on_lab = True
-    tensor = relabel(result, DL_LAB)
+    tensor = relabel(result, index)
     storage: Any = tensor.untyped_storage()
     storage._backing = HostBacking(host, {result.dtype: result})
     account.charge(storage, storage.nbytes())
     return tensor
 
 
-def new_storage(nbytes: int) -> UntypedStorage:
-    return adopt(torch.empty(nbytes, dtype=torch.uint8, device="cpu")).untyped_storage()
+def new_storage(nbytes: int, index: int) -> UntypedStorage:
+    return adopt(torch.empty(nbytes, dtype=torch.uint8, device="cpu"), index).untyped_storage()
 
 
 def rebind(storage: Any, host: Any) -> None:
     """Move a device storage, with all its views, to other host memory."""
     if storage.nbytes() and host.nbytes():  # torch swaps only with an empty or an equally large storage
-        storage._swap_data_ptr_(new_storage(0))
-    storage._swap_data_ptr_(relabel(bytes_of(host), DL_LAB).untyped_storage())
+        storage._swap_data_ptr_(new_storage(0, storage.device.index))
+    storage._swap_data_ptr_(relabel(bytes_of(host), storage.device.index).untyped_storage())
     host._on_lab = True
     storage._backing = HostBacking(host, {})
 
@@ -169,4 +171,5 @@ def pin(tensor: Tensor) -> Tensor:
 
 
 def is_pinned(tensor: Tensor, device: object = None) -> bool:
-    return hasattr(tensor.untyped_storage(), "_lab_pinned")
+    storage = tensor.untyped_storage()
+    return hasattr(storage, "_lab_pinned") or guard.was_allocated_pinned(storage)

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from zmoe_lab.device.lab.machine import machine
+from zmoe_lab.device.lab import flights
 from zmoe_lab.device.lab.memory import account
 
 
@@ -35,7 +35,7 @@ class LabModule:
         return [torch.bfloat16, torch.float16]
 
     def synchronize(self, device: object = None) -> None:
-        machine.drain("synchronize", "all")
+        flights.synchronize()
 
     def memory_allocated(self, device: object = None) -> int:
         return account.live

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from zmoe_lab.device.lab import rules
-from zmoe_lab.device.lab.flights import flights
+from zmoe_lab.device.lab.identity import identity
 from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import account, adopt, host_alias, rebind
 
@@ -42,6 +43,8 @@ class OpInfo:
         self.host_allowed = [p for p, a in pairs if a.name == rules.HOST_ARGUMENTS.get(self.name)]
         self.tensor_places = {place for place, argument in pairs if "Tensor" in str(argument.type)}
         self.returns_arguments = any(r.alias_info is not None for r in self.op._schema.returns)
+        self.takes_host_scalars = self.name not in rules.NO_HOST_SCALARS
+        self.is_random = torch.Tag.nondeterministic_seeded in self.op.tags
         self.waits = rules.WAITS.get(self.name)
         self.flops = rules.FLOPS.get(self.name)
 
@@ -52,7 +55,7 @@ info_for = cache(OpInfo)
 class Operands:
     """The arguments of one call, as the host's kernel needs them."""
 
-    __slots__ = ("has_number", "info", "reads", "stray", "writes", "written")
+    __slots__ = ("has_number", "index", "info", "reads", "stray", "writes", "written")
 
     def __init__(self, info: OpInfo) -> None:
         self.info = info
@@ -61,17 +64,26 @@ class Operands:
         self.written: list[Tensor] = []  # the device tensors behind `writes`
         self.stray: Tensor | None = None  # a tensor that breaks the placement rule
         self.has_number = False
+        self.index: int | None = None  # of the device that the operator runs on
 
     def convert(self, place: int | str, value: Any) -> Any:
         info = self.info
         if place not in info.tensor_places:
-            return HOST if type(value) is torch.device else value
+            if type(value) is not torch.device:
+                return value
+            self.index = identity.index_of(value)
+            return HOST
         if isinstance(value, Tensor):
             if value.is_cpu:
                 # As on CUDA, a host scalar may be read. Nothing else on the host may take part.
-                if (value.dim() and place not in info.host_allowed) or place in info.written:
+                is_scalar = info.takes_host_scalars and not value.dim()
+                if not (is_scalar or place in info.host_allowed) or place in info.written:
                     self.stray = value
                 return value
+            if self.index is None:
+                self.index = value.get_device()
+            elif self.index != value.get_device():
+                self.stray = value
             alias = host_alias(value)
             if place in info.written:
                 self.writes.append(alias)
@@ -91,27 +103,22 @@ def run(name: str, /, *args: Any, **kwargs: Any) -> Any:
     convert = operands.convert
     host_args = [convert(place, value) for place, value in enumerate(args)]
     host_kwargs = {place: convert(place, value) for place, value in kwargs.items()} if kwargs else kwargs
+    index = identity.current_index() if operands.index is None else operands.index
     if operands.stray is not None:
         if info.name.startswith("_foreach_"):  # such a list may mix devices, so take it item by item
             return run_view(name, *args, **kwargs)
-        raise RuntimeError(
-            "Expected all tensors to be on the same device, but found at least two devices, lab:0 and cpu! "
-            f"({info.name} got a host tensor of shape {tuple(operands.stray.shape)})"
-        )
-    if flights.on_device and machine.checking and info.name != "is_set_to":
-        flights.check_device(info.name, operands.reads, operands.writes)
+        raise _misplaced(info, operands.stray, index)
+    stream = identity.current_stream()
+    if (machine.strict or machine.unseen_waits) and info.name not in rules.NO_DATA:
+        machine.use(info.name, stream, operands.reads, operands.writes)
     if info.waits is not None and info.waits(args, kwargs) and not rules.cuda_avoids_wait():
         machine.drain(rules.WAIT_NAMES.get(info.name, info.name))
 
-    try:
-        if operands.has_number:  # only torch's Python binding knows how to promote it
-            result = info.op.overloadpacket(*host_args, **host_kwargs)
-        else:
-            result = info.op._handle.redispatch_boxed(HOST_KEY, *host_args, **host_kwargs)
-    except RuntimeError as error:
-        if "DefaultCPUAllocator" in str(error):
-            raise torch.OutOfMemoryError(f"lab out of memory: the host has none left ({error})") from None
-        raise
+    if info.is_random:
+        with identity.drawing():
+            result = _on_host(info, operands, host_args, host_kwargs)
+    else:
+        result = _on_host(info, operands, host_args, host_kwargs)
 
     for tensor, alias in zip(operands.written, operands.writes, strict=True):
         if tensor.shape != alias.shape or tensor.stride() != alias.stride() or alias.is_conj():
@@ -121,18 +128,41 @@ def run(name: str, /, *args: Any, **kwargs: Any) -> Any:
         originals = [kwargs[place] if isinstance(place, str) else args[place] for place in info.written]
         outcome = tuple(originals) if isinstance(result, tuple) else originals[0]
     else:
-        outcome = _adopt_all(result, made := [])
+        outcome = _adopt_all(result, index, made := [])
+        if made and identity.is_cuda and machine.strict and info.name not in rules.NO_DATA:
+            results = [one for one in tree_leaves(outcome) if isinstance(one, Tensor)]
+            machine.use(info.name, stream, (), [*map(host_alias, results)])
     if info.name not in rules.NO_KERNEL:
-        _charge_time(info, operands, made, host_args, result)
+        _charge_time(info, operands, made, host_args, result, stream)
     return outcome
 
 
-def _adopt_all(result: Any, made: list[Tensor]) -> Any:
+def _on_host(info: OpInfo, operands: Operands, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        if operands.has_number:  # only torch's Python binding knows how to promote it
+            return info.op.overloadpacket(*args, **kwargs)
+        return info.op._handle.redispatch_boxed(HOST_KEY, *args, **kwargs)
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" in str(error):
+            message = f"{identity.name} out of memory: the host has none left ({error})"
+            raise torch.OutOfMemoryError(message) from None
+        raise
+
+
+def _misplaced(info: OpInfo, stray: Tensor, index: int) -> RuntimeError:
+    return RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, "
+        f"{identity.type}:{index} and {stray.device}! ({info.name} got a "
+        f"{'host' if stray.is_cpu else stray.device} tensor of shape {tuple(stray.shape)})"
+    )
+
+
+def _adopt_all(result: Any, index: int, made: list[Tensor]) -> Any:
     if isinstance(result, Tensor):
         made.append(result)
-        return adopt(result)
+        return adopt(result, index)
     if isinstance(result, list | tuple):
-        return type(result)([_adopt_all(item, made) for item in result])
+        return type(result)([_adopt_all(item, index, made) for item in result])
     return result
 
 
@@ -147,7 +177,9 @@ def _follow(tensor: Tensor, alias: Tensor) -> None:
     torch._C._set_conj(tensor, alias.is_conj())
 
 
-def _charge_time(info: OpInfo, operands: Operands, made: list[Tensor], args: list[Any], result: Any) -> None:
+def _charge_time(
+    info: OpInfo, operands: Operands, made: list[Tensor], args: list[Any], result: Any, stream: str
+) -> None:
     tensors = operands.writes + operands.reads + made
     nbytes = 0
     for tensor in tensors:
@@ -155,6 +187,6 @@ def _charge_time(info: OpInfo, operands: Operands, made: list[Tensor], args: lis
     if info.name in rules.PARTIAL and tensors:
         nbytes = 2 * (nbytes - tensors[0].nbytes)
     if info.flops is None:
-        machine.kernel(info.name, nbytes)
+        machine.kernel(info.name, stream, nbytes)
     else:
-        machine.kernel(info.name, nbytes, info.flops(args, result), tensors[0].dtype in HALF)
+        machine.kernel(info.name, stream, nbytes, info.flops(args, result), tensors[0].dtype in HALF)

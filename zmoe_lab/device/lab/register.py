@@ -1,13 +1,16 @@
 """Makes `lab` a device of torch. All that changes torch itself is here, since its API is experimental."""
 
 import io
+import os
 import warnings
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from zmoe_lab.device.base import Accelerator
 from zmoe_lab.device.lab import (
     autocast,
     backend,
@@ -22,6 +25,7 @@ from zmoe_lab.device.lab import (
     standins,
 )
 from zmoe_lab.device.lab.accelerator import LabAccelerator
+from zmoe_lab.device.lab.identity import identity
 from zmoe_lab.device.lab.module import LabModule
 
 OLDEST_TORCH = "2.13"
@@ -33,7 +37,7 @@ VIEWS = {
     *("set_.source_Tensor", "set_.source_Storage", "set_.source_Storage_storage_offset"),
 }
 # torch would build these from several operators. A GPU runs them as one kernel, and it is quicker here too.
-FUSED = ("clone", "embedding")
+FUSED = ("clone", "embedding", "_grouped_mm")
 # What `torch.accelerator` would ask an allocator in C++ for.
 SHARED_WITH_ACCELERATOR = (
     *("synchronize", "empty_cache", "reset_peak_memory_stats"),
@@ -62,34 +66,62 @@ def _is_fused(name: str) -> bool:
 
 def register() -> LabAccelerator:
     """This cannot be undone, and it makes `lab` the process's accelerator in place of CUDA."""
-    if torch.__version__ < OLDEST_TORCH:  # the self-test does not cover all that older releases lack
-        raise RuntimeError(f"lab does not work with torch {torch.__version__}, which is too old. {_REMEDY}")
-    if _alive:
-        raise RuntimeError("lab failed to start in this process earlier; restart it")
     taken = torch._C._get_privateuse1_backend_name()
-    if taken != "privateuseone":
+    if taken != "privateuseone" and not _alive:
         raise RuntimeError(f'torch has one slot for a custom device, and {taken!r} has it; use device="cpu"')
+    start_safely("lab", _install, self_test, _REMEDY)
+    return LabAccelerator()
+
+
+def start_safely(name: str, install: Callable[[], None], test: Callable[[], None], remedy: str) -> None:
+    """Install a device and test it: first in a copy of this process, where a crash does no harm."""
+    refusal = f"{name} does not work with torch {torch.__version__}"
+    if torch.__version__ < OLDEST_TORCH:  # the self-test does not cover all that older releases lack
+        raise RuntimeError(f"{refusal}, which is too old. {remedy}")
+    if _alive:
+        raise RuntimeError(f"{name} failed to start in this process earlier; restart it")
+    if not _survives(install, test):
+        raise RuntimeError(f"{refusal} on this system: its self-test crashed in a child process. {remedy}")
+    _alive.append(name)
     try:
-        _register_device()
-        _register_kernels()
-        _register_backend()
-        _patch_python()
-        accelerator = LabAccelerator()
-        with accelerator.unobserved(), torch.inference_mode(False), torch.enable_grad():
-            _self_test()
+        _start(install, test)
     except Exception as error:
-        raise RuntimeError(
-            f"lab does not work with torch {torch.__version__} ({error}). {_REMEDY}"
-        ) from error
-    return accelerator
+        raise RuntimeError(f"{refusal} ({error}). {remedy}") from error
 
 
-def _register_device() -> None:
-    device_guard = type("Guard", (torch._C._acc.DeviceGuard,), {"type_": property(guard.enter)})()
-    _alive.append(device_guard)
-    setup = torch.utils.backend_registration._setup_privateuseone_for_python_backend
-    setup("lab", LabModule(), device_guard=device_guard)
-    torch.serialization.register_package(1, standins.tag, standins.restore)
+def _start(install: Callable[[], None], test: Callable[[], None]) -> None:
+    install()
+    with Accelerator.unobserved(), torch.inference_mode(False), torch.enable_grad():
+        test()
+
+
+@cache
+def _survives(install: Callable[[], None], test: Callable[[], None]) -> bool:
+    host_operators()  # here, so that the child need not work them out again
+    return hasattr(os, "fork") and guard.survives(partial(_start, install, test))
+
+
+def warm_up() -> None:
+    if torch.__version__ >= OLDEST_TORCH:
+        _survives(_install, self_test)
+
+
+def _install() -> None:
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend("lab", LabModule())
+    guard.install_guard(guard.PRIVATE_USE_1, 1)
+    register_kernels("PrivateUse1", {})
+    # Every build of torch has CUDA's autocast, but none has ours.
+    aten, everything = (torch.library.Library(name, "IMPL") for name in ("aten", "_"))
+    _alive.extend((aten, everything))
+    for name, kernel in autocast.KERNELS.items():
+        aten.impl(name, kernel, "AutocastPrivateUse1")
+    everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    _register_backend()
+    patch_python()
+    torch.nn.Module.to = hub_kernels.to  # type: ignore[method-assign, assignment]
+    torch.serialization._maybe_decode_ascii = standins.decode_tag  # type: ignore[assignment]
+    for name in SHARED_WITH_ACCELERATOR:
+        setattr(torch.accelerator, name, getattr(LabModule(), name))
 
 
 def _register_backend() -> None:
@@ -104,7 +136,8 @@ def _register_backend() -> None:
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
 
-def _register_kernels() -> None:
+def register_kernels(key: str, more: dict[str, Any], missing: Callable[..., Any] | None = None) -> None:
+    """Put `lab`'s kernels, and `more`, on a dispatch key. `missing` runs for an operator that has none."""
     aten, c10d, everything = (torch.library.Library(name, "IMPL") for name in ("aten", "c10d", "_"))
     _alive.extend((aten, c10d, everything))
     kernels: dict[str, Any] = {
@@ -112,45 +145,49 @@ def _register_kernels() -> None:
         for name in host_operators()
     }
     kernels |= composites.KERNELS | batch_norm.KERNELS | composites.DIFFERENTIABLE
-    kernels |= {"_copy_from": copies.copy_from, "_to_copy": copies.to_copy}
-    for key, table in {
-        "PrivateUse1": kernels,
-        "AutogradPrivateUse1": composites.DIFFERENTIABLE,
-        "AutocastPrivateUse1": autocast.KERNELS,
+    kernels |= {"_copy_from": copies.copy_from, "_to_copy": copies.to_copy} | more
+    tables = {
+        key: kernels,
+        f"Autograd{key}": composites.DIFFERENTIABLE,
         "CPU": {"_pin_memory": copies.pin_memory, "is_pinned": memory.is_pinned},
         "Conjugate": {"_copy_from": torch.library.fallthrough_kernel},
         "Negative": {"_copy_from": torch.library.fallthrough_kernel},
-    }.items():
-        for name, kernel in table.items():
-            aten.impl(name, kernel, key)
-    with warnings.catch_warnings(action="ignore"):  # that these replace torch's own
+    }
+    with warnings.catch_warnings(action="ignore"):  # that some replace torch's own
+        for where, table in tables.items():
+            for name, kernel in table.items():
+                aten.impl(name, kernel, where)
         for name, kernel in from_cpp.KERNELS.items():
-            c10d.impl(name, kernel, "PrivateUse1")
-    everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    for key in ("SparsePrivateUse1", "SparseCsrPrivateUse1"):
-        everything.fallback(composites.refuse_sparse, key)
+            c10d.impl(name, kernel, key)
+    for sparse in (f"Sparse{key}", f"SparseCsr{key}"):
+        everything.fallback(composites.refuse_sparse, sparse)
+    if missing is not None:
+        everything.fallback(missing, key)
 
 
-def _patch_python() -> None:
+def patch_python() -> None:
     autograd: Any = torch.autograd
-    backward = guard.guarded_backward(autograd._engine_run_backward)
-    autograd._engine_run_backward = autograd.graph._engine_run_backward = backward
+    run_backward = autograd._engine_run_backward
+
+    def on_this_thread(*args: Any, **kwargs: Any) -> Any:
+        """The clock assumes one thread. Autograd would also lack a thread for a device that came late."""
+        with torch.autograd.set_multithreading_enabled(False):
+            return run_backward(*args, **kwargs)
+
+    autograd._engine_run_backward = autograd.graph._engine_run_backward = on_this_thread
     for name, method in standins.STORAGE_METHODS.items():
         setattr(torch.UntypedStorage, name, method)
     torch.Generator = standins.Generator  # type: ignore[misc]
-    torch.nn.Module.to = hub_kernels.to  # type: ignore[method-assign, assignment]
-    torch.serialization._maybe_decode_ascii = standins.decode_tag  # type: ignore[assignment]
-    for name in SHARED_WITH_ACCELERATOR:
-        setattr(torch.accelerator, name, getattr(LabModule(), name))
+    torch.serialization.register_package(1, standins.tag, standins.restore)
 
 
-def _self_test() -> None:
+def self_test() -> None:
     """Try each thing that rests on torch's internals, so that a change in them stops us here."""
     host = torch.arange(6.0, device="cpu")
-    there = memory.relabel(host, memory.DL_LAB)
-    if there.device != torch.device("lab", 0) or there.data_ptr() != host.data_ptr():
+    there = memory.relabel(host, 0)
+    if there.device != torch.device(identity.type, 0) or there.data_ptr() != host.data_ptr():
         raise RuntimeError("host memory cannot be relabelled")
-    leaf = host.to("lab").requires_grad_()
+    leaf = host.to(identity.type).requires_grad_()
     square = leaf * leaf
     square[1:].sum().backward()
     if leaf.grad is None or leaf.grad.tolist() != [0, 2, 4, 6, 8, 10]:

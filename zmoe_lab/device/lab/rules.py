@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zmoe_lab.device.lab.machine import machine
+
 Rule = Callable[[Sequence[Any], dict[str, Any]], Any]
 
 
@@ -19,23 +21,44 @@ def mark_as_number(tensor: Any) -> Tensor:
     return tensor
 
 
-def _is_number(value: Tensor) -> bool:
+def is_number(value: Tensor) -> bool:
     return hasattr(value.untyped_storage(), "_from_number")
+
+
+def _is_on_host(value: Any) -> bool:
+    return not isinstance(value, Tensor) or value.is_cpu
 
 
 def _index_waits(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """A mask has to be counted, and an index on the host has to be copied over."""
     indices = [index for index in args[1] if index is not None]
     masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
-    if len(args) > 2 and len(indices) == len(masks) == 1 and not masks[0].is_cpu:
-        value, accumulate = args[2], len(args) > 3 and args[3]
-        if not accumulate and (not isinstance(value, Tensor) or value.is_cpu or _is_number(value)):
-            return False  # `x[mask] = 0` becomes a masked_fill
+    if len(args) > 2 and (_is_on_host(args[2]) or is_number(args[2])):
+        # `x[mask] = 0` becomes a masked_fill. For any other index, CUDA uploads the number.
+        accumulate = len(args) > 3 and args[3]
+        return accumulate or not len(indices) == len(masks) == 1 or masks[0].is_cpu
     return bool(masks) or any(index.is_cpu and index.dim() for index in indices)
 
 
 def _last_is_on_device(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    return isinstance(args[-1], Tensor) and not args[-1].is_cpu
+    return not _is_on_host(args[-1])
+
+
+def _any_is_on_host(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(value, Tensor) and value.is_cpu for value in args)
+
+
+def _groups_on_host(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """One kernel does all groups only in bf16, from the H100 on. Otherwise the host reads the offsets."""
+    in_one_kernel = args[0].dtype == torch.bfloat16 and machine.profile.compute_capability >= 9
+    return len(args) > 2 and args[2] is not None and not in_one_kernel
+
+
+def _isin_sorts(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Past this many candidates, torch sorts them instead of comparing each, and calls `unique` first."""
+    if not (isinstance(args[0], Tensor) and isinstance(args[1], Tensor)) or kwargs.get("assume_unique"):
+        return False
+    return args[1].numel() >= int(10 * args[0].numel() ** 0.145)
 
 
 def cuda_avoids_wait() -> bool:
@@ -50,6 +73,7 @@ WAITS: dict[str, Rule] = {
         (
             *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"),
             *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
+            *("_linalg_eigh", "linalg_eig", "_linalg_svd"),  # the host checks that the solver converged
         ),
         _always,
     ),
@@ -57,6 +81,10 @@ WAITS: dict[str, Rule] = {
     "_index_put_impl_": _index_waits,
     "masked_fill_": _last_is_on_device,
     "index_fill_": _last_is_on_device,
+    "where": _any_is_on_host,  # unlike arithmetic, it uploads a host scalar
+    "normal": lambda args, kwargs: len(args) > 1 and isinstance(args[1], Tensor),  # it checks that std >= 0
+    "isin": _isin_sorts,
+    "_grouped_mm": _groups_on_host,
     "repeat_interleave": lambda args, kwargs: kwargs.get("output_size") is None,
     "histc": lambda args, kwargs: not any(args[2:4]),  # with no range given, it looks for one
 }
@@ -72,7 +100,11 @@ HOST_ARGUMENTS = {
     "_foreach_addcmul_": "scalars",
 }
 
-NO_KERNEL = {"empty", "empty_strided", "resize_", "_local_scalar_dense", "is_set_to"}
+# Only element-wise operators can read a scalar from the host. These are the others that it is often tried on.
+NO_HOST_SCALARS = {"index_select", "gather", "embedding", "take"}
+
+NO_DATA = {"empty", "empty_strided", "resize_", "is_set_to"}
+NO_KERNEL = {*NO_DATA, "_local_scalar_dense"}
 
 # These touch only some rows of their first argument, so its size says nothing about their cost.
 PARTIAL = {
@@ -93,6 +125,7 @@ def _attention(query: int, products: int) -> Callable[[Sequence[Any], Any], int]
 FLOPS: dict[str, Callable[[Sequence[Any], Any], int]] = {
     "mm": _product(0),
     "bmm": _product(0),
+    "_grouped_mm": _product(0),
     "addmm": _product(1),
     "addmm_": _product(1),
     "_addmm_activation": _product(1),

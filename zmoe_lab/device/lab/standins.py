@@ -6,8 +6,9 @@ import torch
 from torch import UntypedStorage
 
 from zmoe_lab.device.lab import memory
-from zmoe_lab.device.lab.flights import flights
+from zmoe_lab.device.lab.identity import identity
 from zmoe_lab.device.lab.machine import machine
+from zmoe_lab.device.lab.races import races
 
 _Base: Any = torch._C.StorageBase
 _decode = torch.serialization._maybe_decode_ascii
@@ -16,34 +17,35 @@ _SAVED_ON_LAB = b"cpu"  # a tensor that really was on the host is tagged with a 
 
 def _is_lab(device: Any) -> bool:
     """A bare number means the accelerator, which is now `lab`."""
-    return device is not None and torch.device(device).type == "lab"
+    return device is not None and torch.device(device).type == identity.type
 
 
 def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
     if not _is_lab(kwargs.get("device")):
         return _Base.__new__(cls, *args, **kwargs)
     host = UntypedStorage(*args)
-    return memory.adopt(memory.bytes_of(host)).untyped_storage()
+    index = identity.index_of(torch.device(kwargs["device"]))
+    return memory.adopt(memory.bytes_of(host), index).untyped_storage()
 
 
 def _new_empty(storage: Any) -> Any:
-    return memory.new_storage(0) if _is_lab(storage.device) else _Base.new(storage)
+    return memory.new_storage(0, storage.device.index) if _is_lab(storage.device) else _Base.new(storage)
 
 
 def _resize(storage: Any, nbytes: int) -> Any:
     if not _is_lab(storage.device):
         return _Base.resize_(storage, nbytes)
-    if flights.on_device and machine.checking and nbytes != storage.nbytes():
+    if machine.checking and nbytes != storage.nbytes():
         everything = memory.bytes_of(memory.backing_of(storage).host)
-        # The copy stream tells the allocator what it uses, so only collectives are at risk.
-        flights.check_device("resizing a storage", [], [everything], lane="copy")
+        # A side stream can tell the allocator what it uses, so only collectives are sure to be at risk.
+        races.check("resizing a storage", identity.current_stream(), [], [everything], streams=False)
     memory.resize(storage, nbytes)
     return storage
 
 
 def tag(storage: Any) -> Any:
     """For `torch.save`. Plain torch decodes this as "cpu", so the file loads in a process without `lab`."""
-    return _SAVED_ON_LAB if _is_lab(storage.device) else None
+    return _SAVED_ON_LAB if storage.device.type == "lab" else None
 
 
 def decode_tag(text: bytes | str) -> str:
@@ -53,9 +55,9 @@ def decode_tag(text: bytes | str) -> str:
 
 def restore(storage: Any, location: str) -> Any:
     """For `torch.load`."""
-    return (
-        UntypedStorage(storage.nbytes(), device="lab").copy_(storage) if location.startswith("lab") else None
-    )
+    if not location.startswith(identity.type):
+        return None
+    return UntypedStorage(storage.nbytes(), device=location).copy_(storage)
 
 
 class _AnyGenerator(type(torch._C.Generator)):  # type: ignore[misc]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from zmoe_lab.device.lab.flights import flights
+from zmoe_lab.device.lab.races import HOST, races
 from zmoe_lab.device.observer import observer
 
 READS_WITHOUT_OPERATOR = {"tolist", "numpy", "__array__", "__repr__", "__reduce_ex__", "__deepcopy__"}
@@ -39,7 +39,7 @@ class _CheckOperators(TorchDispatchMode):
             arguments = op._schema.arguments
             given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
             writes = [given.get(argument.name) for argument in arguments if argument.is_write]
-            flights.check_host(f"the host's {name}", everything, _tensors(writes))
+            races.check(f"the host's {name}", HOST, everything, _tensors(writes))
         return op(*args, **kwargs)
 
 
@@ -51,7 +51,7 @@ class InFlightTensor(Tensor):
             if observer.hidden:
                 return function(*args, **kwargs)
             if function.__name__ in READS_WITHOUT_OPERATOR:
-                flights.check_host(f"the host's {function.__name__}", args[:1], ())
+                races.check(f"the host's {function.__name__}", HOST, args[:1], ())
                 return function(args[0].as_subclass(Tensor), *args[1:], **kwargs)
             with _CheckOperators():
                 result = function(*args, **kwargs)
@@ -60,14 +60,9 @@ class InFlightTensor(Tensor):
             return result
 
 
-def _in_flight(tensor: Tensor) -> bool:
-    storage = tensor.untyped_storage()
-    return any(storage is t.untyped_storage() for f in flights.on_host for t in (*f.reads, *f.writes))
-
-
 def watch(tensor: Tensor) -> None:
     for candidate in (tensor, tensor._base):
-        if type(candidate) is Tensor and candidate.is_cpu and _in_flight(candidate):
+        if type(candidate) is Tensor and candidate.is_cpu and races.is_in_use(candidate):
             candidate.__class__ = InFlightTensor
             _watched.append(weakref.ref(candidate))
 
@@ -80,5 +75,5 @@ def release_finished() -> None:
     _watched.clear()
     for tensor in tensors:
         tensor.__class__ = Tensor
-    for tensor in tensors if flights.on_host else ():
+    for tensor in tensors:
         watch(tensor)
