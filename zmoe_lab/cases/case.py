@@ -102,6 +102,7 @@ class Case:
     broken_setup: Setup | None = None  # where the fault is a setting
     script: Script = Script()
     broken_script: Script | None = None  # where the fault is in the user's model or loop
+    releases: tuple[str, str] | None = None  # of DeepSpeed, if it can be run on one with and one without it
 
     def __repr__(self) -> str:
         return f"Case({self.name!r}: {self.title})"

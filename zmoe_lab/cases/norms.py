@@ -66,6 +66,7 @@ CASES = [
         Setup(offload=True),
         ending="raises",
         parts=lambda: Parts(norm=reduce_where_it_lies),
+        releases=("0.13.4", "0.13.5"),
     ),
     Case(
         "8475",

@@ -74,6 +74,7 @@ CASES = [
         deepspeed_pull(5578),
         "syncs",
         plant=copy_the_counts_to_the_host,
+        releases=("0.14.5", "0.15.0"),
     ),
     Case(
         "7986",

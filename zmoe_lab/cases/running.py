@@ -1,17 +1,21 @@
 """Run a case broken and fixed, or run one without saying which."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from html import escape
 
 import pandas as pd
 
+from zmoe_lab.cases import on_deepspeed, releases
 from zmoe_lab.cases.case import Case, train
-from zmoe_lab.cases.catalog import SUSPECTS, get
+from zmoe_lab.cases.catalog import CASES, SUSPECTS, get
 from zmoe_lab.cases.optimizer_choices import compare_optimizers
 from zmoe_lab.checks import diagnose
+from zmoe_lab.device import check_virtual_cuda
 from zmoe_lab.markup import prose_html
-from zmoe_lab.ranks import RankError, Ranks, launch
+from zmoe_lab.ranks import RankError, Ranks, Run, launch
 from zmoe_lab.tracing import Trace
 
 _HANG_SECONDS = 4.0  # far longer than any collective of these tiny runs
@@ -53,17 +57,46 @@ class Result:
         )
 
 
-def run(name: str | int) -> Result:
-    """Train the case twice on `lab`, with and without its fault."""
+def run(name: str | int, *, engine: str = "zmoe_lab") -> Result:
+    """Train the case twice on `lab`, with and without its fault.
+
+    With `engine="deepspeed"`, a case that has `releases` trains on those two, on virtual CUDA. pip fetches
+    them the first time.
+    """
     case = get(name)
+    if engine == "deepspeed":
+        return _run_on_releases(case)
+    if engine != "zmoe_lab":
+        raise ValueError(f'There is no engine {engine!r}. Choose "zmoe_lab" or "deepspeed".')
     with Ranks(case.setup.ranks, device="lab") as ranks:
         fixed = ranks.run(train, case, False).trace
         if case.ending == "finishes":
             comparison = compare_optimizers(case, ranks) if case.broken_setup else None
             return Result(case, ranks.run(train, case, True).trace, fixed, comparison=comparison)
+    broken = partial(launch, train, case, True, ranks=case.setup.ranks, device="lab", timeout=_HANG_SECONDS)
+    return _after_failure(case, broken, fixed)
 
+
+def _run_on_releases(case: Case) -> Result:
+    if case.releases is None:
+        names = " and ".join(name for name, other in CASES.items() if other.releases)
+        raise ValueError(f"Only the cases {names} run on DeepSpeed. For {case.name}, leave `engine` out.")
+    check_virtual_cuda()  # before anything is fetched
+
+    def on(version: str) -> Run:
+        folders = releases.fetch(version, releases.cache_folder())
+        return launch(on_deepspeed.train, case.setup, version, folders, ranks=2, device="virtual")
+
+    with_fault, without = case.releases
+    fixed = on(without).trace
+    if case.ending == "finishes":
+        return Result(case, on(with_fault).trace, fixed)
+    return _after_failure(case, partial(on, with_fault), fixed)
+
+
+def _after_failure(case: Case, run_broken: Callable[[], object], fixed: Trace) -> Result:
     try:
-        launch(train, case, True, ranks=case.setup.ranks, device="lab", timeout=_HANG_SECONDS)
+        run_broken()
     except RankError as error:
         if error.trace is None:
             raise
