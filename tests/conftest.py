@@ -7,20 +7,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import zmoe_lab as zl
 from tests.gpus import gpu_ranks  # noqa: F401
 
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    max_examples=50,
-    deadline=None,
-    database=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
-settings.load_profile("quick")
+with suppress(ModuleNotFoundError):  # `make test-gpu` installs nothing
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick",
+        derandomize=True,
+        max_examples=50,
+        deadline=None,
+        database=None,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.load_profile("quick")
 
 torch.set_num_threads(1)  # the tensors are tiny, and a second thread would spin on a core that ranks need
 

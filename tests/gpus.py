@@ -1,5 +1,9 @@
-"""Ranks for the tests that need a GPU. One GPU is enough for any number of them."""
+"""Ranks for the tests that need a GPU. One GPU is enough for any number of them.
 
+With no GPU they run on strict virtual CUDA.
+"""
+
+import importlib.util
 import os
 
 import pytest
@@ -8,7 +12,11 @@ import torch.distributed as dist
 
 import zmoe_lab as zl
 
-needs_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+def needs(*packages):
+    """For a test that `make test-gpu` may have to skip, since it installs nothing."""
+    missing = [name for name in packages if not importlib.util.find_spec(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"NOT RUN: this Python lacks {', '.join(missing)}")
 
 
 def pose_as_a_host():
@@ -17,10 +25,14 @@ def pose_as_a_host():
 
 
 @pytest.fixture(scope="module")
-def gpu_ranks():
+def gpu_ranks(ranks):
     pools = {}
 
     def get(n):
+        if not torch.cuda.is_available():
+            if torch.version.cuda:
+                pytest.skip("needs a GPU, or torch's CPU build for virtual CUDA")
+            return ranks(n, zl.Lab(strict=True, cuda=True))
         shared = n > torch.cuda.device_count()
         if n not in pools:
             pools[n] = zl.Ranks(n, device="cuda:0" if shared else "cuda")

@@ -14,7 +14,7 @@ LIMIT_S = 470  # the run is ended here, whatever it is doing
 LAST_START_S = 390  # no test of the large matrix starts after this
 
 _REPOSITORY = Path(__file__).parents[2]
-_NEEDED = ("torch", "pytest", "cloudpickle", "numpy", "pandas", "psutil")
+_NEEDED = ("torch", "pytest", "cloudpickle", "numpy", "pandas", "pyarrow", "psutil")
 _began = time.monotonic()
 
 
@@ -51,23 +51,23 @@ def pytest_runtest_setup(item):
         pytest.skip("NOT RUN, for lack of time. Choose it with ARGS='-k ...'")
 
 
-def run_pytest(options, limit_s=LIMIT_S):
+def run_pytest(options, limit_s):
     command = [sys.executable, "-u", "-m", "pytest", "-p", "tests.hardware.run", "-p", "no:cacheprovider"]
     command += ["-m", "cuda", "-rfEs", "--tb=short", "-v", *options, *map(str, files())]
     pytest = subprocess.Popen(command, cwd=_REPOSITORY)
     try:
-        return pytest.wait(limit_s - (time.monotonic() - _began))
+        return pytest.wait(limit_s)
     except subprocess.TimeoutExpired:
         pytest.send_signal(signal.SIGINT)  # so that it closes its ranks and reports the failures so far
         try:
             pytest.wait(8)
         except subprocess.TimeoutExpired:
             pytest.kill()
-        print(f"make test-gpu: stopped after {limit_s} s. The last test that is named above did not end.")
+        print(f"make test-gpu: stopped after {limit_s:.0f} s. The last test that is named above did not end.")
         return 1
 
 
 if __name__ == "__main__":
     if why := why_not():
         sys.exit(f"make test-gpu: {why}")
-    sys.exit(run_pytest(sys.argv[1:]))
+    sys.exit(run_pytest(sys.argv[1:], LIMIT_S - (time.monotonic() - _began)))

@@ -1,12 +1,14 @@
-"""The profiler's part in a CUDA trace. All but the last test use made-up events, and need no GPU."""
+"""The profiler's part in a CUDA trace. All but the `cuda` tests use made-up or recorded events."""
 
 from dataclasses import replace
 
 import pandas as pd
 import pytest
 import torch
+import torch.distributed as dist
 
 import zmoe_lab as zl
+from tests.gpus import needs
 from tests.tracing.runs import make_config, make_engine, train
 from zmoe_lab.device import Accelerator
 from zmoe_lab.events import (
@@ -24,6 +26,8 @@ from zmoe_lab.tracing.probes.timeline import TimelineProbe
 from zmoe_lab.tracing.profiler import from_events
 from zmoe_lab.tracing.profiler.spans import earliest
 from zmoe_lab.tracing.profiler.stream import read_events
+from zmoe_lab.tracing.recording import record
+from zmoe_lab.tracing.sources.pytorch import PyTorchSource
 
 
 def span(category, name, start, length, **args):
@@ -159,13 +163,52 @@ def on_gpu():
     engine = make_engine(make_config())
     engine.module.moe.register_forward_hook(lambda module, inputs, output: output[2].cpu() is None or None)
     with zl.trace(engine):
-        train(engine)
+        for _ in range(2):
+            train(engine, 1, between=lambda engine: dist.barrier())
+            log_something(engine)
+
+
+def log_something(engine):
+    torch.ones((), device=engine.device).item()
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_cuda_trace_has_measured_waits():
-    trace = zl.launch(on_gpu, ranks=1, device="cuda").trace
+@needs("pydantic")
+def test_a_cuda_trace_has_waits_and_the_devices_times(gpu_ranks):
+    trace = gpu_ranks(2).run(on_gpu).trace
     assert len(trace.kernels)
-    assert trace.syncs.query("phase == 'forward'")["site"].str.contains("test_gpu_times").any()
+    ours = trace.syncs[trace.syncs["site"].str.contains("test_gpu_times")]
+    assert "forward" in set(ours["phase"])
+    assert set(ours.loc[ours["code"].str.contains("item"), "step"]) == {1, 2}
+    passes = trace.phases.query("phase != 'step'")
+    assert (passes["device_start_us"] >= passes["start_us"]).all()
+    assert trace.buckets.query("kind == 'dense'")["end_us"].notna().all()
+    assert not zl.diagnose(trace).errors
+
+
+def beside_the_jobs_profiler():
+    """A plain model, traced without `zl.trace`, since that imports the engine and so pydantic."""
+    model, counts = torch.nn.Linear(8, 8).cuda(), []
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    plan = torch.profiler.schedule(wait=2, warmup=1, active=1, repeat=1)
+    theirs = torch.profiler.profile(schedule=plan, on_trace_ready=lambda it: counts.append(len(it.events())))
+    with record(PyTorchSource(model, optimizer), None), theirs:
+        for _ in range(6):
+            loss = model(torch.randn(4, 8, device="cuda")).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            loss.item()
+            theirs.step()
+    return counts
+
+
+@pytest.mark.cuda
+@pytest.mark.exhaustive
+def test_a_plain_loop_is_traced_beside_its_own_profiler(gpu_ranks):
+    run = gpu_ranks(1).run(beside_the_jobs_profiler)
+    (count,), trace = run[0], run.trace
+    assert count > 20
+    assert {0, 1, 5} <= set(trace.kernels["step"])
+    assert {1, 6} <= set(trace.syncs.loc[trace.syncs["site"].str.contains("test_gpu_times"), "step"])
     assert not zl.diagnose(trace).errors

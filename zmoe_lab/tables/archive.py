@@ -14,10 +14,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pydantic import TypeAdapter
 
 from zmoe_lab.tables import limits
-from zmoe_lab.tables.data import RunInfo, TraceData
+from zmoe_lab.tables.data import TraceData, parse_info
 from zmoe_lab.tables.limits import TraceError
 from zmoe_lab.tables.schema import BOOL, FLOAT, INT, SCHEMA, TEXT
 
@@ -55,7 +54,7 @@ class ArchiveReader:
             _check_directory(file)
             with zipfile.ZipFile(file) as archive:
                 manifest = _read_manifest(archive, file)
-                info = TypeAdapter(RunInfo).validate_python(manifest["info"])
+                info = parse_info(manifest["info"])
                 limits.check_ranks(info.ranks, info.world_size, file)
                 names = [name for name in SCHEMA if name in manifest["tables"]]
                 return TraceData(info, {name: self._read_table(archive, name, file) for name in names})

@@ -35,6 +35,12 @@ class RunInfo:
     notes: list[str] = field(default_factory=list)  # missing ranks, dropped steps
 
 
+def parse_info(stored: object) -> RunInfo:
+    from pydantic import TypeAdapter  # here, so that ranks start without it, as `make test-gpu` may need
+
+    return TypeAdapter(RunInfo).validate_python(stored)
+
+
 def conform(name: str, frame: pd.DataFrame | None = None) -> pd.DataFrame:
     """`frame` with exactly the columns and types of table `name`."""
     if frame is None:

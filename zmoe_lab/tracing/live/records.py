@@ -16,10 +16,9 @@ from typing import Any
 
 import numpy as np
 import psutil
-from pydantic import TypeAdapter
 
 from zmoe_lab.tables import archive, limits
-from zmoe_lab.tables.data import RunInfo, TraceData
+from zmoe_lab.tables.data import RunInfo, TraceData, parse_info
 from zmoe_lab.tables.limits import TraceError
 from zmoe_lab.tables.schema import SCHEMA
 from zmoe_lab.tracing.assembly.builder import RankLog, merge
@@ -123,7 +122,7 @@ class LiveReader:
 
     def _chunk(self, record: dict[str, Any], info: RunInfo, file: Path) -> Chunk:
         if record["info"]:
-            info = TypeAdapter(RunInfo).validate_python(record["info"])
+            info = parse_info(record["info"])
             limits.check_ranks(info.ranks, info.world_size, file)
         (rank,) = info.ranks
         summary = self._rows(record["summary"], file).pack(summary=True)
