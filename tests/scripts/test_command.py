@@ -70,8 +70,19 @@ def test_a_failure_leaves_a_report_with_the_line(script, command, monkeypatch, s
     report = " ".join(str(zl.diagnose(zl.load_trace("kept"))).split())
     assert code == 1
     assert [word for word in words if word not in printed or word not in report] == []
+    assert "error [unfinished]" in printed
     assert "unfinished" in Path("report.html").read_text()
     assert "zmoe_lab/scripts" not in printed
+
+
+@slow
+def test_a_script_that_waits_for_a_busy_child_does_not_hang(script):
+    source = """
+import subprocess
+subprocess.run([sys.executable, "-c", "import time\\nwhile time.process_time() < 2.5: pass"], check=True)
+step(model, optimizer)
+"""
+    assert len(zl.run_script(script(DDP + source), device="cpu", timeout=1.5).trace.steps) == 1
 
 
 @slow
@@ -141,6 +152,13 @@ def test_sizes(text, nbytes):
 
 def test_auto_takes_real_gpus_only_if_each_rank_gets_one(monkeypatch):
     monkeypatch.setattr(devices, "can_serve", lambda ranks: ranks <= 2)
+    monkeypatch.setattr(devices, "check_virtual_cuda", lambda: None)
     assert devices.for_script("auto", 2) == "cuda"
     assert devices.for_script("auto", 3) == devices.for_script("lab", 2) == zl.Lab(cuda=True)
     assert devices.for_script(zl.Lab("t4"), 1) == zl.Lab("t4", cuda=True)
+
+
+def test_a_gpu_build_of_torch_is_told_how_to_get_the_cpu_build(script, command, monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", "12.8")
+    code, printed = command(f"--device virtual {script('')}")
+    assert (code, "download.pytorch.org/whl/cpu" in printed) == (2, True)

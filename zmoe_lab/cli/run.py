@@ -97,7 +97,7 @@ def _run_on_new_ranks(options: argparse.Namespace, path: str, args: list[str], d
         return 2
     if trace is None:
         return code
-    print(f"\n{run_summary.summary(trace, script.collector.progress[0], script.device)}\n")
+    print(f"\n{run_summary.summary(path, trace, script.collector.progress[0], script.device)}\n")
     if options.save_trace:
         trace.save(options.save_trace)
     found = report.write_report(trace, out, in_full=True)

@@ -1,14 +1,16 @@
 """What `zmoe-lab run` prints before the script starts, and above the findings."""
 
 import os
+import sys
 import textwrap
 
 from zmoe_lab.device import Lab
+from zmoe_lab.device.observer import is_library
 from zmoe_lab.scripts.progress import Progress
 from zmoe_lab.tables.schema import MEMORY_KINDS
 from zmoe_lab.tables.words import count, name_ranks
 from zmoe_lab.tracing import Trace
-from zmoe_lab.views.style import size
+from zmoe_lab.views.style import duration, size
 
 _MOST_WAITS = 8
 _LABEL = 12  # columns
@@ -27,13 +29,14 @@ def opening(path: str, ranks: int, device: Lab | str, steps: int | None) -> str:
     return f"Running {path} as {count(ranks, 'rank')} on {where}, {until}"
 
 
-def summary(trace: Trace, progress: Progress, device: Lab | str) -> str:
+def summary(path: str, trace: Trace, progress: Progress, device: Lab | str) -> str:
+    folder = os.path.dirname(os.path.abspath(path))
     sections = {
-        "Traced": _traced(trace, progress),
+        "Traced": _traced(trace, progress, folder),
         "Device": _device(trace, device),
         "Loss": _loss(trace),
         "Memory": _memory(trace),
-        "Host waits": _waits(trace),
+        "Host waits": _waits(trace, folder),
     }
     return "\n".join(
         f"{'' if number else label:<{_LABEL}}{line}"
@@ -46,14 +49,14 @@ def _prose(text: str) -> list[str]:
     return textwrap.wrap(text, 100 - _LABEL, break_long_words=False, break_on_hyphens=False)
 
 
-def _traced(trace: Trace, progress: Progress) -> list[str]:
+def _traced(trace: Trace, progress: Progress, folder: str) -> list[str]:
     info = trace.info
     if not progress.model:
         return _prose(f"Nothing. {progress.refusal or 'The script did not get as far as training.'}")
     steps = count(trace.steps.loc[~trace.steps["unfinished"], "step"].nunique(), "step")
     framework = _FRAMEWORKS.get(info.source, info.source).format(info=info)
     optimizer = info.optimizer and f" with {info.optimizer}"
-    text = f"{steps} of {progress.model}{optimizer}, in {framework}, from {_short(progress.site)}."
+    text = f"{steps} of {progress.model}{optimizer}, in {framework}, from {_short(progress.site, folder)}."
     if skipped := trace.steps.loc[trace.steps["skipped"], "step"].nunique():
         text += f" The optimizer skipped {skipped} of them, as it does when gradients overflow."
     if progress.stopped:
@@ -97,24 +100,25 @@ def _memory(trace: Trace) -> list[str]:
     return [f"{name_ranks(ranks)}: {text}" for text, ranks in alike.items()]
 
 
-def _waits(trace: Trace) -> list[str]:
-    rows = trace.syncs
+def _waits(trace: Trace, folder: str) -> list[str]:
+    rows, ranks = trace.syncs, len(trace.info.ranks)
     if rows.empty:
         return ["None."] if len(trace.kernels) and len(trace.steps) else []
-    rank_steps = max(len(trace.steps), len(trace.info.ranks))
     sites = rows.groupby("site").agg(times=("op", "size"), us=("duration_us", "sum"), code=("code", "first"))
     sites = sites.sort_values("us", ascending=False, kind="stable")
-    shown = sites.head(_MOST_WAITS)
-    width = max(len(_short(site)) for site in shown.index)
-    lines = ["per step and rank, the longest first"]
+    shown = sites.loc[sorted(sites.index, key=is_library)[:_MOST_WAITS]]  # the script's own lines first
+    width = max(len(_short(site, folder)) for site in shown.index)
+    lines = ["in the whole trace, for each rank:"]
     for site, times, total_us, code in shown.itertuples():
-        cost = f"{times / rank_steps:>5.3g} × {total_us / rank_steps / 1000:>8.3f} ms"
-        lines.append(f"{cost}  {_short(site):<{width}}  {textwrap.shorten(code, 60, placeholder=' …')}")
+        cost = f"{round(times / ranks, 1):>4g} × {duration(total_us / times):>8}"
+        lines.append(
+            f"{cost}  {_short(site, folder):<{width}}  {textwrap.shorten(code, 60, placeholder=' …')}"
+        )
     if len(sites) > len(shown):
         lines.append(f"and {count(len(sites) - len(shown), 'more line')}, which `trace.syncs` lists")
     return lines
 
 
-def _short(site: str) -> str:
-    """From the working folder, or from the folder of installed packages."""
-    return site.rpartition("-packages" + os.sep)[2].removeprefix(os.path.join(os.getcwd(), ""))
+def _short(site: str, folder: str) -> str:
+    """From the script's folder, or from the one that its package was imported from."""
+    return min((site.removeprefix(os.path.join(one, "")) for one in (folder, *sys.path)), key=len)

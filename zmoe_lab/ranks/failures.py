@@ -78,7 +78,7 @@ def _stall(states: list[RankState]) -> RankError:
         f"The run hangs: rank {longest.rank} has slept on one line for {longest.stayed:.0f} s.",
         "If it only waits for something slow, such as a download, pass a larger `timeout=`.",
         "",
-        *(f"rank {state.rank} {_doing(state)}" for state in states),
+        *(f"rank {state.rank} {_doing(state).replace('busy', 'asleep', 1)}" for state in states),
     ]
     return RankError("\n".join(lines), longest.rank)
 
@@ -217,7 +217,7 @@ def _doing(state: RankState) -> str:
     if state.outcome is not None:
         return "has returned"
     where = f" at {_where(state.stack)}" if state.stack else ""
-    return f"is {'waiting' if state.waited else 'busy'}{where}"
+    return f"is waiting{where}" if state.waited else f"is busy{where}"
 
 
 def _where(stack: tuple[Frame, ...]) -> str:

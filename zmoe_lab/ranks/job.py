@@ -38,6 +38,8 @@ class Job:
         self.console = Console(len(processes))
         self.interrupted = False
         self._compared_at = 0.0
+        self._children = 0.0, 0.0  # when their CPU time was last read, and what it was
+        self._children_worked_at = time.monotonic()
 
     def results(self, keep_ranks: bool) -> list[Any]:
         """Each rank's value. With `keep_ranks`, a failure or interrupt tries to leave the ranks usable."""
@@ -84,8 +86,20 @@ class Job:
             self._failed()
             or any(max(state.waited, state.stopped_for) >= self.timeout for state in running)
             or all(state.asleep and state.waited >= DEADLOCK_SECONDS for state in running)
-            or (not self.may_sleep and all(s.idle and s.stayed >= self.timeout for s in running))
+            or (not self.may_sleep and self._slept_for(running) >= self.timeout)
         )
+
+    def _slept_for(self, running: list[RankState]) -> float:
+        """For how long all ranks have slept. One that waits for a compiler or a data loader does not."""
+        if not running or not all(state.idle and state.stayed >= STAY_SECONDS for state in running):
+            return 0.0
+        now, (read_at, before) = time.monotonic(), self._children
+        if now - read_at >= STAY_SECONDS:
+            used = sum(state.process.cpu_time_of_children() for state in running)
+            self._children = now, used
+            if used - before > 0.1 * min(now - read_at, 1.0):
+                self._children_worked_at = now
+        return min(now - self._children_worked_at, *(state.stayed for state in running))
 
     def _compare_journals(self, running: list[RankState]) -> None:
         """NCCL only enqueues a collective, so the host may block on any later line that needs the GPU."""

@@ -90,6 +90,17 @@ class RankProcess:
             return psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return False
 
+    def cpu_time_of_children(self) -> float:
+        """Seconds that the processes which the rank has started, and theirs, have used so far."""
+        total = 0.0
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            total += sum(process.cpu_times()[2:4])  # those that have ended
+            for child in process.children(recursive=True):
+                with suppress(psutil.Error):
+                    total += sum(child.cpu_times()[:4])
+        return total
+
     def kill(self) -> None:
         if not self.has_ended():
             forkserver.kill_group(self.pid)

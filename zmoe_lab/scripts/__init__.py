@@ -3,7 +3,7 @@
 - In the parent: `launching` has `run_script`, `devices` reads its `device`, and `collecting` makes one trace
   of what the ranks send.
 - In each rank: `torchrun` starts the script as that launcher would. `watching` finds what it trains, traces
-  it and stops it, with `calls` to see the modules that it calls, and tells the parent its `progress`.
+  it, stops it and tells the parent its `progress`.
 - `in_place` is for a process that a cluster's own launcher has already made one rank.
 """
 

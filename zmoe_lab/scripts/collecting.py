@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from zmoe_lab.device.observer import code_at
-from zmoe_lab.ranks.results import TraceCollector
+from zmoe_lab.ranks.results import RankError, TraceCollector
 from zmoe_lab.scripts.progress import Progress, bare_chunk
 from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tracing import Trace
@@ -18,7 +18,7 @@ class ScriptCollector(TraceCollector):
         super().__init__()
         self.info = info
         self.progress = {rank: Progress(rank) for rank in range(info.world_size or 1)}
-        self.notes: list[str] = []
+        self._verdict = ""
         self._logs: dict[int, RankLog] = {}  # each rank's latest recording
         self._last_seen: dict[int, str] = {}
         self._suspended: list[int] = []
@@ -39,9 +39,10 @@ class ScriptCollector(TraceCollector):
     def note_lost(self, last_seen: dict[int, str]) -> None:
         self._last_seen, self._trace = last_seen, None
 
-    def note(self, text: str) -> None:
-        self.notes.append(text)
-        self._trace = None
+    def note_failure(self, error: RankError) -> None:
+        """Only the parent knows of a hang or a death, and the trace should say so too."""
+        if not error.traceback:
+            self._verdict, self._trace = "RankError: " + " ".join(str(error).split("\n\n")[0].split()), None
 
     def so_far(self) -> Trace | None:
         if self._trace is None and (self._logs or self._last_seen):
@@ -53,7 +54,9 @@ class ScriptCollector(TraceCollector):
                     f"The script trained without joining a process group, so its {len(self.progress)} ranks "
                     "ran as separate copies. This is the trace of the first. One rank is enough for it."
                 )
-            self._trace.info.notes += self.notes
+            if self._verdict:
+                endings = self._trace.endings
+                endings.loc[~endings["how"].isin(["stopped", "raised"]), "error"] = self._verdict
         return self._trace
 
     def _log_of(self, rank: int, info: RunInfo) -> RankLog | None:

@@ -69,6 +69,5 @@ class ScriptRun:
             with self._world as world:
                 return world.call(self._call, self.collector, live=live, keep_ranks=False)
         except RankError as error:
-            if not error.traceback:  # only the parent knows of a hang or a death, and the report should too
-                self.collector.note(" ".join(str(error).partition("\n\n")[0].split()))
+            self.collector.note_failure(error)
             raise

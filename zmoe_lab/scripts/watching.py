@@ -25,11 +25,11 @@ from torch.optim.optimizer import (
 
 from zmoe_lab.comm import launchers
 from zmoe_lab.device.observer import code_at
-from zmoe_lab.scripts.calls import OutermostCalls
 from zmoe_lab.scripts.progress import Progress
 from zmoe_lab.tracing.assembly import outbox
 from zmoe_lab.tracing.assembly.chunk import Chunk
 from zmoe_lab.tracing.live import stacks
+from zmoe_lab.tracing.outermost_calls import OutermostCalls
 from zmoe_lab.tracing.probes.wrapping import wrap
 from zmoe_lab.tracing.recorder import Recorder
 from zmoe_lab.tracing.recording import DEFAULT_MAX_BYTES, Recording

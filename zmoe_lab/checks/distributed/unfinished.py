@@ -13,6 +13,7 @@ from zmoe_lab.tables.words import count, name_ranks
 _BRIEF_S = 1.0  # healthy ranks wait for each other too, so a shorter wait says nothing
 _STALLED_STEPS = 5  # a running job seems to hang when no rank has moved for the length of this many steps
 _MOST_PLACES = 6
+_VERDICT = "RankError: "
 _KILLED = "it was killed, ran out of memory, or was aborted in a collective whose sizes did not match"
 
 
@@ -53,7 +54,10 @@ def check(evidence: Evidence) -> Findings:
     if len(awaited := _awaited(placed)):
         named = awaited
         sentences.append(f"The others were waiting for {name_ranks(awaited['rank'])}, so look there first.")
-    severity: Severity = "error" if len(raised) else "warning"
+    # An interrupt may be the user's wish. It is not if the process that started the ranks saw them fail.
+    verdicts = broken.loc[broken["error"].str.startswith(_VERDICT) & (broken["how"] != "raised"), "error"]
+    sentences[:0] = [text.removeprefix(_VERDICT) for text in verdicts.head(1)]
+    severity: Severity = "error" if len(raised) or len(verdicts) else "warning"
     finding = finding_at(named, "unfinished", severity, " ".join(sentences))
     # After a hang, each rank's place is worth reading even if another check has found the cause.
     yield replace(finding, standalone=bool((placed["how"] != "raised").any()))
