@@ -78,3 +78,15 @@ def test_the_script_chooses_its_gpu_itself(script):
     source = "assert (torch.cuda.device_count(), torch.cuda.current_device()) == (2, 0)"
     with pytest.warns(UserWarning, match="no training"):
         zl.run_script(script(source), ranks=2, device="virtual")
+
+
+@slow
+def test_a_recording_of_the_scripts_own_takes_no_peak_away(script):
+    source = """
+import zmoe_lab as zl
+recording = zl.trace(model.module, optimizer=optimizer, folder="own")
+model.module.head.register_forward_hook(lambda *_: print(torch.ones(2 * 10**6, device="cuda").shape))
+"""
+    trace = zl.run_script(script(SET_UP + source + LOGGED), device="virtual", steps=2).trace
+    for one in (trace, zl.load_trace("own")):
+        assert (one.memory.query("step < 2").groupby("step")["peak"].max() > 8 * 10**6).all()

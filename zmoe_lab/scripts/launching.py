@@ -1,5 +1,6 @@
 """`run_script`: start ranks, and a script in each."""
 
+import linecache
 import os
 import secrets
 import warnings
@@ -65,6 +66,7 @@ class ScriptRun:
         self.collector = ScriptCollector(devices.describe(self.device, world.size, run_id))
 
     def run(self, live: bool = False) -> Run:
+        linecache.checkcache()  # messages quote the script, which may have been edited since the last run
         try:
             with self._world as world:
                 return world.call(self._call, self.collector, live=live, keep_ranks=False)

@@ -30,6 +30,7 @@ from zmoe_lab.tracing.assembly import outbox
 from zmoe_lab.tracing.assembly.chunk import Chunk
 from zmoe_lab.tracing.live import stacks
 from zmoe_lab.tracing.outermost_calls import OutermostCalls
+from zmoe_lab.tracing.peaks import with_own_peaks
 from zmoe_lab.tracing.probes.wrapping import wrap
 from zmoe_lab.tracing.recorder import Recorder
 from zmoe_lab.tracing.recording import DEFAULT_MAX_BYTES, Recording
@@ -152,7 +153,7 @@ class Watcher:
             self._send(self.progress)
 
     def _begin(self, target: search.Target, state: object) -> None:
-        recorder = Recorder(source_for(target.model(), target.optimizer), DEFAULT_MAX_BYTES)
+        recorder = Recorder(with_own_peaks(source_for(target.model(), target.optimizer)), DEFAULT_MAX_BYTES)
         # Processes that have not joined each other all take themselves for rank 0, so only one may save.
         folder = self._folder if recorder.rank == self.progress.rank else None
         self._running = _Running(target, state, recorder, Recording(recorder, folder, DEFAULT_MAX_BYTES))

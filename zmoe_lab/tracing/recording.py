@@ -18,6 +18,7 @@ from zmoe_lab.tracing.data import PathLike, Trace
 from zmoe_lab.tracing.live import sigterm
 from zmoe_lab.tracing.live.place import PlaceTracker
 from zmoe_lab.tracing.live.writer import LiveWriter, prepare
+from zmoe_lab.tracing.peaks import with_own_peaks
 from zmoe_lab.tracing.recorder import Recorder, Source
 from zmoe_lab.tracing.sources import source_for
 
@@ -147,4 +148,4 @@ def record(
     source: Source, folder: PathLike | None, max_bytes: int = DEFAULT_MAX_BYTES, profile: bool = True
 ) -> Recording:
     path = None if folder is None else prepare(folder)
-    return Recording(Recorder(source, max_bytes, profile), path, max_bytes)
+    return Recording(Recorder(with_own_peaks(source), max_bytes, profile), path, max_bytes)
