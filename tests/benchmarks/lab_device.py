@@ -1,4 +1,4 @@
-"""What `lab` costs over `cpu`, on two ranks of one thread: python -m tests.benchmarks.lab_device"""
+"""What `lab` and virtual CUDA cost over `cpu`, on two ranks: python -m tests.benchmarks.lab_device"""
 
 import sys
 
@@ -10,10 +10,14 @@ from tests.benchmarks.harness import interleave, machine, report
 from zmoe_lab.device import select
 from zmoe_lab.models import GPT, GPTConfig
 
-# The model, its bucket size, and the most that lab may cost.
+# The model, its bucket size, and the most that each device may cost.
 WORKLOADS = {
-    "Compute-bound": (GPTConfig(vocab_size=256, context=128, width=256, layers=4), 500_000, 1.2),
-    "Teaching model": (GPTConfig(experts=4, ep_size=2), 50_000, 3.0),
+    "Compute-bound": (
+        GPTConfig(vocab_size=256, context=128, width=256, layers=4),
+        500_000,
+        {"lab": 1.2, "virtual": 1.25},
+    ),
+    "Teaching model": (GPTConfig(experts=4, ep_size=2), 50_000, {"lab": 3.0, "virtual": 3.0}),
 }
 
 
@@ -35,22 +39,27 @@ def stepper(device, shape, bucket):
     return step
 
 
-def race(shape, bucket):
+def race(tested, shape, bucket):
     torch.set_num_threads(1)
     return interleave(
-        {device: stepper(device, shape, bucket) for device in ("cpu", "lab")}, before=dist.barrier
+        {device: stepper(device, shape, bucket) for device in ("cpu", tested)}, rounds=40, before=dist.barrier
     )
 
 
 def main():
     print(machine())
     met = True
-    for name, (shape, bucket, limit) in WORKLOADS.items():
-        timings = zl.launch(race, shape, bucket, ranks=2, device="lab")[0]
-        report(name, timings, "lab")
-        cost = timings["cpu"].speedup_over(timings["lab"])
-        print(f"\nlab takes {cost:.2f}× as long, limit {limit}×: {'met' if cost <= limit else 'MISSED'}")
-        met &= cost <= limit
+    for name, (shape, bucket, limits) in WORKLOADS.items():
+        for tested, limit in limits.items():
+            timings = zl.launch(race, tested, shape, bucket, ranks=2, device=tested)[0]
+            report(name, timings, tested)
+            cost = timings["cpu"].speedup_over(timings[tested])
+            low, high = timings["cpu"].speedup_interval(timings[tested])
+            print(
+                f"\n{tested} takes {cost:.2f}× as long (95% confidence: {low:.2f}× to {high:.2f}×), ", end=""
+            )
+            print(f"limit {limit}×: {'met' if cost <= limit else 'MISSED'}")
+            met &= cost <= limit
     return met
 
 

@@ -135,6 +135,9 @@ def test_autocast_casts_as_on_cuda():
         loss = functional.cross_entropy(y, torch.arange(2, device="lab"))
         lowered = y, x @ x.t(), y.relu(), attend(x.repeat(3, 1))
         raised = loss, y.softmax(1), y.sum(), functional.layer_norm(y, [4]), torch.addcmul(y, x, y)
+        raised += functional.rms_norm(y, [4]), functional.interpolate(y[None], 8)
+        with pytest.raises(RuntimeError, match="unsafe to autocast"):
+            functional.binary_cross_entropy(y.sigmoid(), y.sigmoid())
     loss.backward()
     assert {tensor.dtype for tensor in lowered} == {torch.bfloat16}
     assert {tensor.dtype for tensor in (*raised, layer.weight.grad)} == {torch.float32}

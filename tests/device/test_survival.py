@@ -163,6 +163,52 @@ def test_a_failed_self_test_is_a_clear_error():
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=120)
 
 
+@pytest.mark.exhaustive
+def test_a_guard_that_does_not_fit_is_refused_and_crashes_only_a_child():
+    script = """
+        import pytest
+        from zmoe_lab import device
+        from zmoe_lab.device.lab import guard
+
+        guard._addresses = lambda methods: dict.fromkeys(methods, 8)  # no code lies there
+        for name in ("lab", "virtual"):
+            with pytest.raises(RuntimeError, match='crashed in a child process.*device="cpu"'):
+                device.select(name)
+        assert device.select("cpu").name == "cpu"
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=120)
+
+
+ERRORS_AND_INTERRUPTS = """
+import signal, sys, time, pytest, torch
+if sys.argv[2] == "no compiler":
+    sys.modules["zmoe_lab.device.lab._guard"] = None
+from zmoe_lab import device
+
+x = torch.ones(4, device=device.select(sys.argv[1]).device, requires_grad=True)
+failing = x * 2
+failing.register_hook(lambda gradient: 1 / 0)
+with pytest.raises(ZeroDivisionError):
+    failing.sum().backward()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for attempt in range(500):
+    with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.0002 + attempt * 3e-6)
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            (x.view(2, 2).t() * 3).sum().backward()
+        time.sleep(1)  # if this ends, the interrupt was swallowed
+x.grad = None
+(x * 3).sum().backward()
+assert x.grad.tolist() == [3] * 4 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "build"), [("virtual", "compiled"), ("lab", "no compiler")])
+def test_the_other_guards_survive_errors_and_interrupts_too(name, build):
+    subprocess.run([sys.executable, "-c", ERRORS_AND_INTERRUPTS, name, build], check=True, timeout=120)
+
+
 def test_selecting_again_keeps_options_and_listeners(lab, heard):
     assert device.select("cpu") is device.current() is device.select(None)
     assert device.select(lab.device) is device.select(None) is device.select("lab") is lab

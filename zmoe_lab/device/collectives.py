@@ -162,6 +162,11 @@ class WatchedWork(dist.Work):
     source_rank = _source_rank
 
 
+def unwatched(name: str) -> Any:
+    """A method of `ProcessGroup` as torch made it, for calls that belong in no trace."""
+    return getattr(dist.ProcessGroup, name).__wrapped__
+
+
 @cache
 def watch(run: Callable[[Collective], Any]) -> None:
     """From now on, `run` makes every call."""

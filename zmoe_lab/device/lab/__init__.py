@@ -2,7 +2,7 @@
 
 - Becoming a device of torch: `register`, with `identity`, `module`, `standins`, `guard` and `hub_kernels`.
 - Memory and operators: `memory`, `operators`, `copies`, `composites`, `batch_norm` and `autocast`.
-- Collectives: `backend`, `flights`, `arrivals` and `from_cpp`.
+- Collectives: `backend`, `gloo`, `flights`, `arrivals` and `from_cpp`.
 - Modelled time: `machine`, with `rules` for what each operator costs.
 - Strict mode: `races` and `watched`.
 - What the engine sees: `accelerator`.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from zmoe_lab.device.collectives import Collective
+from zmoe_lab.device.collectives import Collective, unwatched
 
 _TAGS = {"send": 1 << 30, "recv": 1 << 29}  # added to a pair's own tag, so the messages cannot be mixed up
 
@@ -37,13 +37,13 @@ class Exchange:
             if peer:
                 self._swap_with(peer[0])
         elif group.size() > 1:
-            self._works = [_unwatched("allreduce")(group, [self._values], dist.ReduceOp.MAX)]
+            self._works = [unwatched("allreduce")(group, [self._values], dist.ReduceOp.MAX)]
 
     def _swap_with(self, peer: int) -> None:
         theirs = "recv" if self._op == "send" else "send"
         self._works = [
-            _unwatched("send")(self._group, [self._values.clone()], peer, self._tag ^ _TAGS[self._op]),
-            _unwatched("recv")(self._group, [self._values], peer, self._tag ^ _TAGS[theirs]),
+            unwatched("send")(self._group, [self._values.clone()], peer, self._tag ^ _TAGS[self._op]),
+            unwatched("recv")(self._group, [self._values], peer, self._tag ^ _TAGS[theirs]),
         ]
 
     def latest(self, work: dist.Work) -> Arrival:
@@ -60,8 +60,3 @@ class Exchange:
                     f"on cuda:{gpu:.0f}, which NCCL refuses. Call torch.cuda.set_device(local_rank) first"
                 )
         return Arrival(max(start_us, self._mine.start_us), duration_us, -negated_us)
-
-
-def _unwatched(name: str) -> Any:
-    """The method as torch made it, so that this message appears in no trace."""
-    return getattr(dist.ProcessGroup, name).__wrapped__

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zmoe_lab.device.collectives import Collective, WatchedWork
-from zmoe_lab.device.lab import flights
+from zmoe_lab.device.lab import flights, gloo
 from zmoe_lab.device.lab.flights import Flight
 from zmoe_lab.device.lab.identity import identity
 from zmoe_lab.device.lab.machine import machine
@@ -135,7 +135,7 @@ def run_on_device(call: Collective) -> Any:
     flat = call.op in ("all_gather", "reduce_scatter")  # NCCL counts elements, where gloo compares shapes
     kwargs = {name: _to_host(value, flat) for name, value in call.kwargs.items()}
     group = _host_twin(call.group)
-    work = call.method(group, *_to_host(call.args, flat), **kwargs)
+    work = gloo.start(call, group, _to_host(call.args, flat), kwargs)
     if work is None:
         return None
     flight = Flight(call, work, group, number, on_device=True)

@@ -18,9 +18,9 @@ _in_flight: list["Flight"] = []  # on the device, oldest first
 _lane_ends_us: dict[Lane, float] = {}
 
 
-def lane_of(call: Collective) -> Lane:
+def lane_of(call: Collective) -> tuple[Lane, ...]:
     """A group's collectives run in order. So do its sends to one peer, and its receives from one."""
-    return (id(call.group), call.op, *call.args[1:]) if call.op in ("send", "recv") else id(call.group)
+    return (id(call.group), call.op, *call.args[1:]) if call.op in ("send", "recv") else (id(call.group),)
 
 
 class Flight:
@@ -106,6 +106,12 @@ def finish_conflicts(lane: Lane, reads: Sequence[Tensor], writes: Sequence[Tenso
         pairs += [(a, b) for a in reads for b in earlier.writes]
         if any(overlap(a, b) for a, b in pairs):
             earlier.finish()
+
+
+def hold_for_group(group: dist.ProcessGroup) -> None:
+    """The current stream waits for all that has been started on `group`."""
+    for flight in [flight for flight in _in_flight if flight.lane[0] == id(group)]:
+        machine.hold(identity.current_stream(), flight.finish())
 
 
 def synchronize() -> None:

@@ -13,7 +13,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from ctypes import c_int8, c_void_p
+from ctypes import c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -73,34 +73,49 @@ _alive: list[object] = []  # torch keeps bare pointers to these
 _pinned_allocator = c_void_p()
 
 
-class _Guard(ctypes.Structure):
-    _fields_ = (("table", c_void_p), ("devices", c_int8 * 2 * 256))  # only `_borrowed_guard` fills `devices`
-
-
 def install_guard(device_type: int, device_count: int) -> None:
     """Make ours the guard of this device type."""
-    registry = (c_void_p * (PRIVATE_USE_1 + 1)).in_dll(_library("c10"), _GUARD_REGISTRY)
-    if compiled is None:
-        guard = _borrowed_guard(registry[device_type] or 0, device_type)
-    else:
-        allocator = compiled.ffi.cast("void *", ctypes.addressof(_pinned_allocator))
-        compiled.lib.zmoe_guard_setup(device_type, device_count, allocator)
-        guard = _Guard(_table_like(registry[CPU] or 0, _GUARD_HEADERS, _addresses(GUARD_METHODS)))
+    registry = _guard_registry()
+    allocator = compiled.ffi.cast("void *", ctypes.addressof(_pinned_allocator))
+    compiled.lib.zmoe_guard_setup(device_type, device_count, allocator)
+    guard = c_void_p(_table_like(registry[CPU], _GUARD_HEADERS, _addresses(GUARD_METHODS)))
     _alive.append(guard)
     registry[device_type] = ctypes.addressof(guard)
 
 
-def _borrowed_guard(original: int, device_type: int) -> _Guard:
-    """A guard that needs no compiler, for one device with one stream.
+def install_guard_without_compiler() -> None:
+    """A guard for `lab` alone, which has one device and one stream, made of functions that torch has already.
 
-    torch's guard for devices written in Python calls Python only to ask for the device's type. A function
-    that torch already has can answer instead: a generator's `device()`, which returns a field of its object.
-    Wherever that field lies, our object holds the type there.
+    It is the CPU's guard, but for the answers that name the device. A generator's `device()` returns a field
+    of its object, so ours is filled with `lab:0` from end to end. And torch's fake guard returns the default
+    stream of whichever device it is asked about.
     """
-    answer = ctypes.cast(_library("c10")[_GENERATOR_DEVICE], c_void_p).value or 0
-    guard = _Guard(_table_like(original, _GUARD_HEADERS, {"type": answer}))
-    guard.devices[:] = [(device_type, 0)] * len(guard.devices)
-    return guard
+    registry = _guard_registry()
+    get_device = ctypes.cast(_library("c10")[_GENERATOR_DEVICE], c_void_p).value or 0
+    replaced = dict.fromkeys(("type", "getDevice", "exchangeDevice"), get_device)
+    replaced["getStream"] = _method_of(_fake_guard(), "getStream")
+    table = c_void_p(_table_like(registry[CPU], _GUARD_HEADERS, replaced))
+    guard = ctypes.create_string_buffer(bytes(table) + bytes([PRIVATE_USE_1, 0]) * 256)
+    _alive.append(guard)
+    registry[PRIVATE_USE_1] = ctypes.addressof(guard)
+
+
+def _fake_guard() -> int:
+    """torch hands it out only in place of a CUDA guard that counts no devices, so show it one briefly."""
+    registry = _guard_registry()
+    returns_zero = _method_of(registry[CPU], "isStreamCapturing")
+    empty = c_void_p(_table_like(registry[CPU], _GUARD_HEADERS, {"deviceCount": returns_zero}))
+    real, registry[CUDA] = registry[CUDA], ctypes.addressof(empty)
+    try:
+        torch._C._ensureCUDADeviceGuardSet()
+        return int(registry[CUDA])
+    finally:
+        registry[CUDA] = real
+
+
+def _method_of(guard: int, name: str) -> int:
+    table = ctypes.cast(c_void_p.from_address(guard), ctypes.POINTER(c_void_p))
+    return int(table[_virtual_methods(_GUARD_HEADERS).index(name)])
 
 
 def install_cuda_hooks() -> None:
@@ -150,6 +165,11 @@ def survives(trial: Callable[[], object]) -> bool:
 def _library(name: str) -> ctypes.CDLL:
     suffix = "dylib" if sys.platform == "darwin" else "so"
     return ctypes.CDLL(str(_TORCH / "lib" / f"lib{name}.{suffix}"))
+
+
+def _guard_registry() -> Any:
+    """torch's array of the address of each device type's guard."""
+    return (c_void_p * (PRIVATE_USE_1 + 1)).in_dll(_library("c10"), _GUARD_REGISTRY)
 
 
 def _call(library: str, symbol: str) -> int:

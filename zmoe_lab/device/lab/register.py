@@ -108,7 +108,10 @@ def warm_up() -> None:
 
 def _install() -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("lab", LabModule())
-    guard.install_guard(guard.PRIVATE_USE_1, 1)
+    if guard.compiled is None:
+        guard.install_guard_without_compiler()
+    else:
+        guard.install_guard(guard.PRIVATE_USE_1, 1)
     register_kernels("PrivateUse1", {})
     # Every build of torch has CUDA's autocast, but none has ours.
     aten, everything = (torch.library.Library(name, "IMPL") for name in ("aten", "_"))

@@ -13,7 +13,7 @@ from zmoe_lab.device.observer import call_site, is_library
 
 
 def refuse(what: str, remedy: str = "Use the library's plain PyTorch code for this run") -> NoReturn:
-    raise NotImplementedError(f"Virtual CUDA cannot run {what}, which needs a real GPU. {remedy}.")
+    raise NotImplementedError(f"Virtual CUDA cannot run {what}: that takes a real GPU. {remedy}.")
 
 
 def refuse_operator(op: Any, *args: Any, **kwargs: Any) -> NoReturn:

@@ -69,12 +69,16 @@ def replace_builders(accelerator: Accelerator, builders: ModuleType) -> None:
         "cpu_adam": CpuAdam(accelerator),
     }
 
-    def load(builder: Any, verbose: bool = True) -> Any:
-        if builder.name not in equivalents:
-            refuse(f"DeepSpeed's compiled operator {builder.name}", "Use Adam or one of torch's optimizers")
-        return equivalents[builder.name]
+    build = builders.OpBuilder.load
 
-    builders.CUDAOpBuilder.load = load
+    def load(builder: Any, *args: Any, **kwargs: Any) -> Any:
+        if builder.name in equivalents:
+            return equivalents[builder.name]
+        if any(source.endswith(".cu") for source in builder.sources()):
+            refuse(f"DeepSpeed's compiled operator {builder.name}", "Switch that feature off for this run")
+        return build(builder, *args, **kwargs)
+
+    builders.OpBuilder.load = load
     # On import, DeepSpeed asks each builder whether it would work, and some of them run nvcc to find out.
     release = tuple(map(int, str(torch.version.cuda).split(".")))
     vars(builders)["installed_cuda_version"] = lambda name="": release

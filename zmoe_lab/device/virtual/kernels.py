@@ -1,5 +1,6 @@
 """Where torch's C++ treats CUDA differently from a device that it does not know, such as `lab`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,16 @@ from zmoe_lab.device.lab import copies
 from zmoe_lab.device.lab.operators import run
 
 TENSOR_TYPES = {
-    "Bool": torch.bool, "Byte": torch.uint8, "Char": torch.int8, "Short": torch.int16,
-    "Int": torch.int32, "Long": torch.int64, "Half": torch.float16, "BFloat16": torch.bfloat16,
-    "Float": torch.float32, "Double": torch.float64,
+    "Bool": torch.bool,
+    "Byte": torch.uint8,
+    "Char": torch.int8,
+    "Short": torch.int16,
+    "Int": torch.int32,
+    "Long": torch.int64,
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Float": torch.float32,
+    "Double": torch.float64,
 }
 
 
@@ -47,8 +55,22 @@ class TensorType(type):
         return isinstance(value, Tensor) and value.is_cuda and value.dtype == cls.dtype
 
 
+def with_cuda_types(set_default_tensor_type: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Older scripts put their tensors on the GPU with `torch.set_default_tensor_type`."""
+
+    def set_default(kind: Any) -> None:
+        name = kind if isinstance(kind, str) else getattr(kind, "__name__", "")
+        on_cuda = name.startswith("torch.cuda.")
+        set_default_tensor_type(name.replace(".cuda", "") if on_cuda else kind)
+        torch.set_default_device("cuda" if on_cuda else None)
+
+    return set_default
+
+
 KERNELS: dict[str, Any] = {
     "copy_": _copy,
+    **dict.fromkeys(("_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor"), lambda *args: False),
+    **dict.fromkeys(("_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor"), lambda *args: False),
     **{name: partial(run, name) for name in ("convolution", "convolution_backward")},
     **{name: partial(_softmax, name) for name in ("_softmax", "_log_softmax")},
     **{

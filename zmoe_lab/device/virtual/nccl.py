@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 import torch.distributed as dist
 
+from zmoe_lab.device.lab import flights
+
 VERSION = (2, 28, 9)  # libraries compare it with the releases that brought the features they need
 
 
@@ -24,8 +26,14 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
     def perform_nocolor_split(self, device: object) -> None:
         """A rank that stays out of a new group tells NCCL so. gloo need not know."""
 
-    def _group_start(self) -> None:
-        """NCCL launches the calls up to `_group_end` together. gloo takes them one by one."""
 
-    def _group_end(self) -> None:
-        pass
+class Coalesced(dist.Work):
+    """What ends a batch of collectives. NCCL launches them together, and gloo has taken them one by one."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__()
+        self._group = group
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        flights.hold_for_group(self._group)
+        return True

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from zmoe_lab.device.lab import guard, register
 from zmoe_lab.device.lab.identity import identity
-from zmoe_lab.device.virtual import compiled, deepspeed, kernels, nccl, runtime, streams
+from zmoe_lab.device.virtual import compiled, deepspeed, kernels, nccl, runtime, streams, tools
 from zmoe_lab.device.virtual.accelerator import VirtualCuda
 from zmoe_lab.device.virtual.generator import generator
 from zmoe_lab.device.virtual.imports import AfterImport
@@ -41,6 +41,7 @@ def _install() -> None:
     register.register_kernels("CUDA", kernels.KERNELS, missing=compiled.refuse_operator)
     register.patch_python()
     _add_nccl()
+    _quieten_profilers()
 
 
 def _replace(owner: Any, **attributes: Any) -> None:
@@ -56,7 +57,7 @@ def _fill_torch_cuda() -> None:
         _exchange_device=runtime.exchange_device,
         _maybe_exchange_device=runtime.exchange_device,
         _get_device_properties=runtime.properties,
-        _cudart=runtime.no_profiler,
+        _cudart=tools.NoProfiler(),
         is_available=lambda: True,
         device_count=lambda: identity.device_count,  # the real one would ask the driver
         default_generators=(generator,) * identity.device_count,
@@ -69,7 +70,7 @@ def _fill_torch_cuda() -> None:
         setattr(
             torch.cuda, f"{name}Tensor", kernels.TensorType(f"torch.cuda.{name}Tensor", (), {"dtype": dtype})
         )
-    _replace(torch.cuda.nvtx, _nvtx=runtime.no_profiler)
+    _replace(torch, set_default_tensor_type=kernels.with_cuda_types(torch.set_default_tensor_type))
     _replace(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=lambda: False)
     _replace(torch.version, cuda=CUDA_RELEASE)
     _replace(torch.backends.cuda, is_built=lambda: True)
@@ -102,13 +103,30 @@ def _add_nccl() -> None:
         _NCCL_AVAILABLE=True,
         default_pg_nccl_timeout=c10d.default_pg_timeout,
     )
+    _replace(
+        dist.ProcessGroup,
+        _start_coalescing=runtime.nothing,
+        _end_coalescing=lambda group, device: nccl.Coalesced(group),
+    )
     _replace(torch.cuda.nccl, version=lambda: nccl.VERSION)
     # DDP times its steps with CUDA's events, in C++, for a log that training never reads.
     _replace(dist.Logger, set_runtime_stats_and_log=lambda logger: None)
 
 
+def _quieten_profilers() -> None:
+    profiler = torch.autograd.profiler
+    _replace(profiler.profile, __init__=tools.host_only(profiler.profile.__init__))
+    _replace(profiler.emit_nvtx, __enter__=runtime.nothing, __exit__=runtime.nothing)
+    _replace(torch.cuda.nvtx, _nvtx=tools.NoProfiler())
+    _replace(
+        torch.cuda.memory, _record_memory_history=tools.record_memory_history, _snapshot=tools.memory_snapshot
+    )
+
+
 def _keep_off_compiled_code(accelerator: VirtualCuda) -> None:
     _replace(torch, compile=wraps(torch.compile)(compiled.eager(torch.compile)))
+    os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers would swap compiled kernels into its models
+    _replace(torch.compiler, cudagraph_mark_step_begin=runtime.nothing)
     _replace(torch.cuda.CUDAGraph, __new__=compiled.refuse_graphs)
     _replace(torch.cuda, graph_pool_handle=compiled.refuse_graphs)
     adapters: dict[str, Any] = {

@@ -3,10 +3,12 @@
 import uuid
 import warnings
 from collections import defaultdict
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from zmoe_lab.device.lab import flights, guard
 from zmoe_lab.device.lab.identity import identity
@@ -14,9 +16,10 @@ from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import account
 from zmoe_lab.device.observer import call_site
 from zmoe_lab.device.virtual import streams
+from zmoe_lab.device.virtual.compiled import refuse
 
 _lib = guard.compiled.lib
-_SM_CLOCK_MHZ = 1500
+_SM_CLOCK_MHZ, _BUS_BITS = 1500, 5120
 # What `memory_stats` counts. There is no caching allocator, so only the bytes are ever other than 0.
 _BYTES = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
 _COUNTS = ("allocation", "segment", "active", "inactive_split", "inactive_split_bytes")
@@ -29,6 +32,11 @@ class DeviceProperties:
     minor: int
     total_memory: int
     uuid: uuid.UUID
+    memory_clock_rate: int  # in kHz, like `clock_rate`
+    memory_bus_width: int = _BUS_BITS
+    clock_rate: int = 1000 * _SM_CLOCK_MHZ
+    shared_memory_per_block: int = 48 << 10
+    shared_memory_per_multiprocessor: int = 164 << 10
     multi_processor_count: int = 108
     max_threads_per_multi_processor: int = 2048
     regs_per_multiprocessor: int = 65536
@@ -46,7 +54,8 @@ def total_memory() -> int:
 def properties(index: int) -> DeviceProperties:
     major, minor = divmod(round(10 * machine.profile.compute_capability), 10)
     name = f"Virtual GPU ({machine.profile.name})"
-    return DeviceProperties(name, major, minor, total_memory(), uuid.UUID(int=index))
+    memory_khz = round(machine.profile.memory_gbps * 1e6 / (2 * _BUS_BITS / 8))  # two transfers in each cycle
+    return DeviceProperties(name, major, minor, total_memory(), uuid.UUID(int=index), memory_khz)
 
 
 def memory_info(device: object = None) -> tuple[int, int]:
@@ -100,24 +109,27 @@ def _sleep(cycles: int) -> None:
     machine.enqueue(identity.current_stream(), cycles / _SM_CLOCK_MHZ)
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _scatter(tensor: Tensor, devices: list[int], *_: object) -> list[Tensor]:
+    """`nn.DataParallel` comes here even with one GPU."""
+    _refuse_several(devices)
+    return [tensor.to(devices[0], non_blocking=True)]
+
+
+def _gather(tensors: list[Tensor], dim: int, index: int) -> Tensor:
+    _refuse_several(tensors)
+    return tensors[0].to("cpu" if index < 0 else index, copy=True)
+
+
+def _refuse_several(parts: Sized) -> None:
+    if len(parts) > 1:
+        refuse("nn.DataParallel on several devices", "Use one rank, or DistributedDataParallel")
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-class _NoProfiler:
-    """Stands for NVTX and the CUDA runtime, whose marks and switches only NVIDIA's profilers read."""
-
-    class cudaError:
-        success = 0
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith(("range", "deviceRange", "mark", "cudaProfiler")):
-            return lambda *args: 0
-        raise AttributeError(f"virtual CUDA does not have {name} of the CUDA runtime")
-
-
 _sync_debug = SyncDebugMode()
-no_profiler = _NoProfiler()
 
 FUNCTIONS: dict[str, Any] = {
     "_cuda_getDeviceCount": lambda: identity.device_count,
@@ -131,6 +143,8 @@ FUNCTIONS: dict[str, Any] = {
     "_cuda_setStream": streams.set_current,
     "_cuda_synchronize": flights.synchronize,
     "_cuda_sleep": _sleep,
+    "_scatter": _scatter,
+    "_gather": _gather,
     "_cuda_memoryStats": memory_stats,
     "_cuda_resetPeakMemoryStats": reset_peak,
     "_cuda_setMemoryFraction": set_memory_fraction,
@@ -142,6 +156,6 @@ FUNCTIONS: dict[str, Any] = {
             *("_cuda_init", "_cuda_emptyCache", "_cuda_ipc_collect", "_cuda_clearCublasWorkspaces"),
             *("_cuda_resetAccumulatedMemoryStats", "_host_emptyCache", "_accelerator_emptyHostCache"),
         ),
-        _nothing,
+        nothing,
     ),
 }

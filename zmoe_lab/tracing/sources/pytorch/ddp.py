@@ -57,8 +57,8 @@ class DdpWatcher:
             info.lacks["scaling"] = f"DDP's communication hook {hook} may change the gradients on purpose."
         elif _MEAN_HOOKS[hook]:
             info.gradient_dtypes += f",{_MEAN_HOOKS[hook]}"
-        # A hook in Python makes ordinary collective calls, and `lab` reports even those from C++.
-        self._hidden = not ddp._comm_hooks and info.device != "lab"
+        # A hook in Python makes ordinary collective calls, and a virtual device reports even those from C++.
+        self._hidden = not ddp._comm_hooks and info.clock != "modelled"
 
     def _restart(self) -> None:
         self._missing = [{shard.name for shard in bucket.members} for bucket in self._buckets]
