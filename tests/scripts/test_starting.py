@@ -8,12 +8,19 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from torch.distributed import TCPStore
 
 import zmoe_lab as zl
 
 slow = pytest.mark.exhaustive
 DDP = "dist.init_process_group('gloo'); model = DDP(Net()); optimizer = adam(model)\n"
+HAS_CUDA = bool(torch.version.cuda)
+ON_GPUS = """
+torch.cuda.set_device(rank); dist.init_process_group("nccl")
+model = DDP(Net().cuda()); optimizer = adam(model)
+while True: step(model, optimizer, device="cuda")
+"""
 
 
 def test_the_script_finds_what_torchrun_would_give_it(script, tmp_path, monkeypatch):
@@ -106,31 +113,38 @@ def test_a_script_that_starts_its_own_ranks_is_told_what_to_do(script):
 
 @slow
 @pytest.mark.parametrize(
-    ("source", "code"),
+    ("device", "source", "code"),
     [
-        (DDP + "while True: step(model, optimizer)", 0),
-        (DDP + "step(model, optimizer); raise ValueError('no more data')", 1),
-        ("raise ValueError('no more data')", 1),
+        pytest.param("virtual", ON_GPUS, 0, marks=pytest.mark.skipif(HAS_CUDA, reason="needs the CPU build")),
+        ("cpu", DDP + "step(model, optimizer); raise ValueError('no more data')", 1),
+        ("cpu", "raise ValueError('no more data')", 1),
     ],
     ids=["healthy", "fails in training", "fails at once"],
 )
-def test_under_another_launcher_the_script_runs_in_place(script, source, code):
+def test_under_another_launcher_the_script_runs_in_place(script, device, source, code):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=server.detach(), use_libuv=False)
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    job = {
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+    }
     job |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": "lo"}
     words = [
         sys.executable,
         "-m",
         "zmoe_lab",
         "run",
-        "--device=cpu",
+        f"--device={device}",
         "--steps=2",
         "--save-trace=kept",
         script(source),
     ]
-    ranks = [subprocess.Popen(words, env=os.environ | job | {"RANK": rank}) for rank in "01"]
+    ranks = [
+        subprocess.Popen(words, env=os.environ | job | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"
+    ]
     try:
         assert [rank.wait(100) for rank in ranks] == [code, code]
     finally:
