@@ -216,7 +216,7 @@ class Worked(Event):
     """A stretch of work on one lane: a kernel, or the host's own work such as a CPUAdam step."""
 
     name: str
-    stream: str  # "compute" or "host"
+    stream: str  # "compute", "host", or on virtual CUDA a side stream such as "stream 1"
     issue_us: float
     start_us: float
     end_us: float
@@ -243,7 +243,7 @@ class CollectiveStarted(Event):
 
 @dataclass(frozen=True, slots=True)
 class CollectiveTimed(Event):
-    """When a collective ran. `lab` knows at once; a measured one is reported when it has ended."""
+    """When a collective ran. It is reported when the program waits for it."""
 
     id: int
     start_us: float

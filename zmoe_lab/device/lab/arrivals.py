@@ -11,52 +11,42 @@ import torch.distributed as dist
 
 from zmoe_lab.device.collectives import Collective, unwatched
 
-_TAGS = {"send": 1 << 30, "recv": 1 << 29}  # added to a pair's own tag, so the messages cannot be mixed up
+_TAGS = {"send": 1 << 30, "recv": 1 << 29}  # mixed into a pair's own tag, to keep the messages apart
 
 
 class Arrival(NamedTuple):
-    """One member's, or the latest of all members'."""
-
+    issue_us: float  # when the member's host made the call
     start_us: float  # when its stream is ready for the collective
     duration_us: float  # the members' sizes differ in an all-to-all
-    issue_us: float  # when its host made the call; of all members, the earliest
+    gpu: int = -1  # under NCCL, which one it uses
 
 
 class Exchange:
-    def __init__(self, call: Collective, group: dist.ProcessGroup, mine: Arrival, gpu: int = -1) -> None:
-        """`group` is the call's, or its twin that takes host tensors. No two members may name one `gpu`."""
-        self._op, self._group, self._mine = call.op, group, mine
+    def __init__(self, call: Collective, group: dist.ProcessGroup, mine: Arrival) -> None:
+        """`group` is the call's, or its twin that takes host tensors."""
+        self._op, self._group = call.op, group
         self._works: list[Any] = []
-        # The maximum of negated times is the earliest one.
-        values = [mine.start_us, mine.duration_us, -mine.issue_us]
-        if call.op not in _TAGS:
-            values += [gpu if rank == group.rank() else -1 for rank in range(group.size())]
-        self._values = torch.tensor(values, dtype=torch.float64, device="cpu")
+        members = 2 if call.op in _TAGS else group.size()
+        self._rows = torch.tensor([mine] * members, dtype=torch.float64, device="cpu")
         if call.op in _TAGS:
             *peer, self._tag = call.args[1:]
             if peer:
                 self._swap_with(peer[0])
-        elif group.size() > 1:
-            self._works = [unwatched("allreduce")(group, [self._values], dist.ReduceOp.MAX)]
+        elif members > 1:  # of gloo's collectives, only this one takes a single hop
+            send = unwatched("alltoall_base")
+            self._works = [send(group, self._rows, self._rows.clone(), [], [], dist.AllToAllOptions())]
 
     def _swap_with(self, peer: int) -> None:
         theirs = "recv" if self._op == "send" else "send"
         self._works = [
-            unwatched("send")(self._group, [self._values.clone()], peer, self._tag ^ _TAGS[self._op]),
-            unwatched("recv")(self._group, [self._values], peer, self._tag ^ _TAGS[theirs]),
+            unwatched("send")(self._group, [self._rows[0]], peer, self._tag ^ _TAGS[self._op]),
+            unwatched("recv")(self._group, [self._rows[1]], peer, self._tag ^ _TAGS[theirs]),
         ]
 
-    def latest(self, work: dist.Work) -> Arrival:
-        """Call once, after the collective's `work` has ended."""
+    def arrivals(self, work: dist.Work) -> list[Arrival]:
+        """Every member's. Call once, after the collective's `work` has ended."""
         if self._op == "recv" and not self._works:  # from any rank, so the sender is known only now
             self._swap_with(work._source_rank())
         for one in self._works:
             one.wait()
-        start_us, duration_us, negated_us, *gpus = self._values.tolist()
-        for rank, gpu in enumerate(gpus):
-            if gpu >= 0 and gpus.index(gpu) < rank:
-                raise dist.DistBackendError(
-                    f"Duplicate GPU detected: rank {gpus.index(gpu)} and rank {rank} of the group are both "
-                    f"on cuda:{gpu:.0f}, which NCCL refuses. Call torch.cuda.set_device(local_rank) first"
-                )
-        return Arrival(max(start_us, self._mine.start_us), duration_us, -negated_us)
+        return [Arrival(*row) for row in self._rows.tolist()]

@@ -1,5 +1,6 @@
 """Collectives that have been started and not yet waited for, and their place on the modelled clock."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,10 +42,10 @@ class Flight:
         self._is_free = observer.hidden or call.purpose == CONTROL_GROUP
         self._mine = self._arrive(call, on_device)
         tensors = [tensor for some in self._operands for tensor in some]
-        is_nccl = identity.is_cuda and group is not call.group
-        gpu = identity.gpu_of(tensors[0].get_device()) if is_nccl and tensors else -1
+        if tensors and identity.is_cuda and group is not call.group:  # only an NCCL group has a twin
+            self._mine = self._mine._replace(gpu=identity.gpu_of(tensors[0].get_device()))
         # A tracer's own collective takes part too, since another rank's might not be hidden.
-        self._exchange = None if call.purpose == CONTROL_GROUP else Exchange(call, group, self._mine, gpu)
+        self._exchange = None if call.purpose == CONTROL_GROUP else Exchange(call, group, self._mine)
         if on_device:
             _in_flight.append(self)
 
@@ -53,7 +54,7 @@ class Flight:
         clock = machine.clock
         issue_us = clock.now_us
         if self._is_free:
-            return Arrival(issue_us, 0.0, issue_us)
+            return Arrival(issue_us, issue_us, 0.0)
         duration_us = machine.profile.collective_time(
             call.op, call.size(*self._operands)[1], call.group.size()
         )
@@ -61,7 +62,7 @@ class Flight:
             start_us = machine.enqueue("comm", duration_us, clock.end_us(identity.current_stream()))[1]
         else:
             start_us = clock.launch("gloo", duration_us)[0]
-        return Arrival(start_us, duration_us, issue_us)
+        return Arrival(issue_us, start_us, duration_us)
 
     def finish(self, *args: Any, **kwargs: Any) -> Point:
         """Wait for this collective, and for all before it in its lane. The arguments are `Work.wait`'s."""
@@ -72,27 +73,38 @@ class Flight:
                         earlier.finish()
             try:
                 self.work.wait(*args, **kwargs)  # gloo's handles must be waited for exactly once
-                latest = self._exchange.latest(self.work) if self._exchange else self._mine
+                members = self._exchange.arrivals(self.work) if self._exchange else [self._mine]
             finally:
                 if self in _in_flight:
                     _in_flight.remove(self)
-            self._end = Point(self._settle(latest), self._order)
+            self._end = Point(self._settle(members), self._order)
             self.reads = self.writes = self._operands = ()
+            _refuse_shared_gpu(members)
         return self._end
 
-    def _settle(self, latest: Arrival) -> float:
+    def _settle(self, members: list[Arrival]) -> float:
         """The collective begins in earnest when its last member has arrived. Returns its end."""
         start_us = end_us = self._mine.start_us
         if not self._is_free:
             previous_us = _lane_ends_us.get(self.lane, 0.0)
             start_us = max(start_us, previous_us)
-            end_us = _lane_ends_us[self.lane] = max(latest.start_us, previous_us) + latest.duration_us
+            last_us = max(previous_us, *(member.start_us for member in members))
+            end_us = _lane_ends_us[self.lane] = last_us + max(member.duration_us for member in members)
             machine.clock.hold(self._stream, end_us)
             if self._is_everyone:
-                machine.common_us = max(machine.common_us, latest.issue_us)
+                machine.common_us = max(machine.common_us, min(member.issue_us for member in members))
         if self._number is not None:
             observer.hooks.emit(CollectiveTimed(self._number, start_us, end_us))
         return end_us
+
+
+def _refuse_shared_gpu(members: list[Arrival]) -> None:
+    for gpu, count in Counter(member.gpu for member in members).items():
+        if gpu >= 0 and count > 1:
+            raise dist.DistBackendError(
+                f"Duplicate GPU detected: {count} ranks gave this collective a tensor on cuda:{gpu:.0f}, "
+                "which NCCL refuses. Call torch.cuda.set_device(local_rank) first"
+            )
 
 
 def _world_size() -> int:
