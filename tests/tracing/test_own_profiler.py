@@ -62,15 +62,16 @@ def opened_in_mid_step(engine):
 
 
 def the_older_interfaces(engine):
+    kinds = [profiler.profile, torch.autograd.profiler_legacy.profile]
     with zl.trace(engine):
-        for kind in (profiler.profile, profiler.emit_itt, torch.autograd.profiler_legacy.profile):
+        for kind in kinds + [profiler.emit_itt] * torch.profiler.itt.is_available():
             train(engine, 1)
             with kind() as theirs:
                 train(engine, 1)
             assert kind is profiler.emit_itt or len(theirs.function_events) > 50
 
 
-def opened_on_another_thread(engine):
+def opened_on_another_thread(engine, poll_s=0.01):
     def other():
         with profile(activities=CPU) as theirs:
             nn.Embedding(2, 2)(torch.tensor(0))
@@ -82,12 +83,17 @@ def opened_on_another_thread(engine):
     with zl.trace(engine):
         train(engine, 1)
         (thread := threading.Thread(target=other)).start()
-        started.wait()
+        assert any(started.wait(poll_s) for _ in range(round(20 / poll_s)))
+        assert _profiler_enabled() == (poll_s > 1)
         train(engine, 1)
         done.set()
         thread.join()
         train(engine, 1)
     assert counts == [1]
+
+
+def opened_while_the_training_thread_is_blocked(engine):
+    opened_on_another_thread(engine, poll_s=20)
 
 
 def under_cprofile(engine):
@@ -194,6 +200,14 @@ def a_pass_that_goes_on_and_on(engine):
     assert_noted(trace, "in a pass")
 
 
+def a_model_that_compiles(engine):
+    engine.module.first.compile(backend="eager")
+    with zl.trace(engine) as trace:
+        train(engine, 2)
+        assert _profiler_enabled()
+    assert_noted(trace, "compiles")
+
+
 def ctrl_c_as_it_pauses(engine):
     def stop(session):
         real_stop(session)
@@ -267,7 +281,6 @@ def as_on_a_gpu(scenario):
     "scenario",
     [
         scheduled,
-        opened_in_mid_step,
         the_gap_counts_to_the_next_step,
         an_evaluation,
         switched_off,
@@ -278,7 +291,8 @@ def as_on_a_gpu(scenario):
                 under_nsight, annotations_around_steps, an_operator_around_a_step,
                 an_evaluation_that_forgot_no_grad, work_that_the_engine_does_not_see,
                 a_pass_that_goes_on_and_on, ctrl_c_as_it_pauses, a_forked_worker, a_full_disk,
-                the_two_clocks_agree,
+                the_two_clocks_agree, opened_while_the_training_thread_is_blocked, opened_in_mid_step,
+                a_model_that_compiles,
             )
         ),
     ],

@@ -46,7 +46,7 @@ def train(setup: Setup, version: str, folders: list[Path]) -> float:
     text = Text()
     torch.manual_seed(0)
     model = Model(MoE, text.vocab_size, setup.experts)
-    config = setup.config() | {"zero_force_ds_cpu_optimizer": False}
+    config: dict[str, Any] = setup.config() | {"zero_force_ds_cpu_optimizer": False}
     config["optimizer"]["params"]["torch_adam"] = True  # DeepSpeed's own Adam would have to be compiled
     groups = split([{"params": list(model.parameters()), "name": "all"}])
     engine = deepspeed.initialize(model=model, model_parameters=groups, config=config)[0]

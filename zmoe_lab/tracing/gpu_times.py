@@ -5,7 +5,6 @@ something other than train. The job's own profiler always comes first, and no er
 """
 
 import atexit
-import math
 import os
 import threading
 import time
@@ -15,20 +14,23 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch._guards import CompileContext
 
 from zmoe_lab.tracing.assembly.chunk import StepRows
 from zmoe_lab.tracing.gpu.other_profilers import OtherProfilers
 from zmoe_lab.tracing.gpu.rows import add_profile
 from zmoe_lab.tracing.gpu.session import OWN_READS, Session, has_open_operator, mark, without_own_reads
-from zmoe_lab.tracing.gpu.timer import MainThreadTimer
+from zmoe_lab.tracing.gpu.timer import INTERVAL_S, MainThreadTimer
 from zmoe_lab.tracing.profiler import from_events
 
 __all__ = ["PROFILED_STEPS", "GpuTimes", "add_profile", "without_own_reads"]
 
 PROFILED_STEPS = 8
 MOST_PASSES = 32  # forward and backward passes of one step
-# In the processor's time, so waiting for data costs nothing. A pass that compiles or generates may be long.
-LONGEST_GAP_S, LONGEST_PASS_S = 0.25, 5.0
+# Of the host's own work, so waiting for data or for the GPU costs nothing. A loop of plain Python makes
+# millions of events a second, and each takes about 2 KB when the profiler stops.
+LONGEST_GAP_S, LONGEST_PASS_S = 0.1, 2.0
+_PATIENCE_S = 2.0
 
 _UNSEEN = "Some waits, copies and kernels were not recorded, because "
 _OTHER_PROFILER = _UNSEEN + "the job ran a profiler of its own. `zl.load_trace` opens what that one wrote."
@@ -38,6 +40,7 @@ _TOO_LONG = _UNSEEN + (
     f"the profiler pauses after {LONGEST_PASS_S:g} s of the host's work in a pass, or {LONGEST_GAP_S:g} s "
     "between two."
 )
+_COMPILING = _UNSEEN + "the profiler pauses when `torch.compile` compiles."
 _FORK = _UNSEEN + "the profiler pauses when the job forks, as it does to start a DataLoader's workers."
 _OTHER_THREAD = _UNSEEN + "the job trains on another thread than the one that began the trace."
 
@@ -53,8 +56,10 @@ class GpuTimes:
         self._running: Session | None = None
         self._ended: list[Session] = []  # this step's
         self._timer: MainThreadTimer | None = None
-        self._deadline_s = math.inf
+        self._allowed_s = self._checked_at_s = 0.0
         self._passes = 0
+        self._wanted = False  # another thread waits to start a profiler of its own
+        self._stopped = threading.Event()
         _instances.add(self)
 
     def phase_started(self, phase: str, clock: Callable[[], float]) -> None:
@@ -86,6 +91,7 @@ class GpuTimes:
             self._note(_OTHER_PROFILER)
         elif self._can_switch():
             with self._guarded(), self._others.ignoring():
+                self._stopped.clear()
                 self._running = Session(clock)
                 self._allow(LONGEST_PASS_S)
                 if self._thread is threading.main_thread():
@@ -130,7 +136,7 @@ class GpuTimes:
         others = self._others
         if self._running is None or others is None or not self._can_switch():
             return
-        if others.prepared:  # it has displaced ours, and stopping now would stop that one too
+        if self._running.displaced and others.prepared:  # stopping now would stop the other one too
             return
         timer, self._timer = self._timer, None
         if timer is not None:  # first, or its call could come in here and stop the session twice
@@ -142,21 +148,33 @@ class GpuTimes:
         with self._guarded(), others.ignoring():
             session.stop()
             self._ended += [] if session.displaced else [session]
+        self._stopped.set()
 
     def _make_way(self) -> None:
         self._pause(_OTHER_PROFILER)
-        if self._running is not None:  # the other one is on another thread, or inside backward
+        if self._timer is not None and threading.current_thread() is not self._thread:
+            self._wanted = True  # only the training thread can stop ours, which it does in `_check`
+            self._stopped.wait(_PATIENCE_S)
+            self._wanted = False
+        if self._running is not None:  # that thread is blocked, or this is inside backward
             self._running.displaced = True
             self._note(_OTHER_PROFILER)
 
     def _allow(self, seconds: float) -> None:
         if self._running is not None and threading.current_thread() is self._thread:
-            self._deadline_s = time.thread_time() + seconds
+            self._allowed_s, self._checked_at_s = seconds, time.thread_time()
 
     def _check(self) -> None:
+        # A call that comes late was held up by one long call into C, such as a wait that spins.
+        before_s, self._checked_at_s = self._checked_at_s, time.thread_time()
+        self._allowed_s -= min(self._checked_at_s - before_s, 2 * INTERVAL_S)
         if not self._steps_left:  # it was closed at a moment when it could not stop
             self.close()
-        elif time.thread_time() > self._deadline_s:
+        elif self._wanted:
+            self._pause(_OTHER_PROFILER)
+        elif CompileContext.try_get() is not None:
+            self._pause(_COMPILING)
+        elif self._allowed_s < 0:
             self._pause(_TOO_LONG)
 
     @contextmanager

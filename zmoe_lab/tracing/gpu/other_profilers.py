@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ class OtherProfilers:
 
     def __init__(self, make_way: Callable[[], object]) -> None:
         self._make_way = make_way
-        self._ignoring = False
+        self._ignored: threading.Thread | None = None
         # In its warm-up a profiler holds Kineto, but torch does not count it as enabled, and keeps no list.
         self._prepared = weakref.WeakSet(filter(_may_be_prepared, gc.get_referrers(profiler.profile)))
         self._undo: list[Callable[[], object]] = []
@@ -43,11 +44,15 @@ class OtherProfilers:
     @contextmanager
     def ignoring(self) -> Iterator[None]:
         """For starting and stopping the tracer's own profiler."""
-        self._ignoring = True
+        self._ignored = threading.current_thread()
         try:
             yield
         finally:
-            self._ignoring = False
+            self._ignored = None
+
+    @property
+    def _ignoring(self) -> bool:
+        return self._ignored is threading.current_thread()
 
     def close(self) -> None:
         while self._undo:
@@ -59,10 +64,9 @@ class OtherProfilers:
         return start(theirs)
 
     def _around_prepare(self, prepare: Callable[..., Any], theirs: Any) -> Any:
-        result = self._around_start(prepare, theirs)
-        if not self._ignoring:
+        if not self._ignoring:  # first, so that the tracer does not start again once it has made way
             self._prepared.add(theirs)
-        return result
+        return self._around_start(prepare, theirs)
 
     def _around_exit(self, stop: Callable[..., Any], theirs: Any, *error: object) -> Any:
         try:

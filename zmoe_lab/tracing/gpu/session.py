@@ -46,7 +46,10 @@ class Session:
             pass
         if self.displaced:  # the other profiler has thrown Kineto's state away, and stopping needs one
             self._profile.prepare_trace()
-        self._profile.stop()
+        try:
+            self._profile.stop()
+        finally:  # if that fails, as torch 2.6 may on Python 3.12, compiled code would go on marking itself
+            torch.autograd.profiler._run_on_profiler_stop()
 
     def read(self) -> tuple[Events, float]:
         """The job's events, and when the earliest of them began on the trace's clock."""
@@ -55,13 +58,18 @@ class Session:
             self._profile.export_chrome_trace(str(file))
             if file.stat().st_size > _LARGEST_FILE:
                 raise RuntimeError(f"one step's profile takes more than {_LARGEST_FILE >> 20} MiB")
-            events = list(read_events(file, {}))
+            events = list(filter(_matters, read_events(file, {})))
         marks = {one["name"]: one for one in events if one.get("name") in (_BEGIN, _END)}
         begin, end = marks[_BEGIN], marks[_END]
         # The profiler waits for the GPU as it stops. That is not the job's doing.
         events = [one for one in events if one.get("cat") not in _ON_HOST or one["ts"] < end["ts"]]
         events = without_own_reads(events)
         return events, self._begin_us - (begin["ts"] + begin["dur"] / 2 - earliest(events))
+
+
+def _matters(event: dict[str, Any]) -> bool:
+    """Most events are Python calls that are too short to have a call into CUDA inside them."""
+    return event.get("cat") != "python_function" or event["dur"] > 2
 
 
 def mark(name: str) -> AbstractContextManager[Any]:

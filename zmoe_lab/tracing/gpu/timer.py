@@ -9,7 +9,7 @@ import ctypes
 import threading
 from collections.abc import Callable
 
-_INTERVAL_S = 0.05
+INTERVAL_S = 0.02
 
 
 class _PendingCall:
@@ -42,7 +42,7 @@ class MainThreadTimer:
 
     def _run(self) -> None:
         api = ctypes.pythonapi
-        while not self._cancelled.wait(_INTERVAL_S):
+        while not self._cancelled.wait(INTERVAL_S):
             if not _call.queued:
                 _call.queued = True
                 if api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(_call)):  # the queue is full
