@@ -106,9 +106,23 @@ def test_ranks_that_never_join_are_copies(script):
 
 
 @slow
-def test_a_script_that_starts_its_own_ranks_is_told_what_to_do(script):
-    with pytest.raises(zl.RankError, match="call its worker function directly"):
-        zl.run_script(script("torch.multiprocessing.spawn(print, nprocs=2)"), device="cpu")
+def test_a_script_that_spawns_its_own_ranks_gets_ours(script):
+    path = script("""
+        def work(rank, size):
+            os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="12355")
+            torch.distributed.init_process_group("gloo", rank=rank, world_size=size)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            while True:
+                model(torch.rand(2)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        torch.multiprocessing.spawn(work, args=(2,), nprocs=2)
+    """)
+    assert zl.run_script(path, ranks=2, device="cpu", steps=2).trace.steps["rank"].tolist() == [0, 0, 1, 1]
+    with pytest.raises(zl.RankError, match="Pass --ranks 2"):
+        zl.run_script(path, device="cpu")
 
 
 @slow

@@ -4,7 +4,6 @@ import os
 import secrets
 import sys
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,7 +26,6 @@ def is_launched() -> bool:
 
 def run_in_place(path: str, args: list[str], device: Lab | str, steps: int | None, folder: Path) -> Watcher:
     """Each step is saved in `folder` as it ends. The script's error, if any, is raised."""
-    import_module("torch._dynamo")  # as a forked rank has done. It must not see virtual GPUs as it loads
     if device != "cuda":
         select(device)
     prepare_device(resolve(device))

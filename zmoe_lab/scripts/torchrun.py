@@ -9,10 +9,11 @@ import types
 from collections.abc import Callable
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
+from zmoe_lab.comm import launchers
 from zmoe_lab.ranks.worker import Worker
 from zmoe_lab.scripts.watching import EnoughSteps, Watcher
 from zmoe_lab.tracing.assembly import outbox
@@ -29,8 +30,8 @@ def run_in_rank(path: str, args: list[str], steps: int | None, kind: str, run_id
     )  # fmt: skip
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     _keep_to_our_store()
-    wrap(import_module("torch.multiprocessing.spawn"), "start_processes", _refuse_own_ranks, [])
-    wrap(torch.multiprocessing, "start_processes", _refuse_own_ranks, [])
+    wrap(import_module("torch.multiprocessing.spawn"), "start_processes", _be_one_of_its_ranks, [])
+    wrap(torch.multiprocessing, "start_processes", _be_one_of_its_ranks, [])
     prepare_device(kind)
     worker = Worker.current
     run_as_main(path, args, Watcher(steps, None, worker.send_traced, worker.return_at_once))
@@ -76,8 +77,20 @@ def _keep_to_our_store() -> None:
     wrap(import_module("torch.distributed.rendezvous"), "_create_c10d_store", connect, [])
 
 
-def _refuse_own_ranks(*_: object, **__: object) -> NoReturn:
-    raise RuntimeError(
-        "The script starts ranks of its own with torch.multiprocessing, and those cannot be traced. Let it "
-        'call its worker function directly when "RANK" is in os.environ, as it would for torchrun.'
-    )
+def _be_one_of_its_ranks(
+    _start: object, fn: Callable[..., object], args: Any = (), nprocs: int = 1, join: bool = True,
+    *_: object, **__: object,
+) -> None:  # fmt: skip
+    """A script may start its own ranks with `torch.multiprocessing.spawn`. Ours are there already."""
+    place = launchers.place()
+    if nprocs != place.size:
+        raise RuntimeError(
+            f"The script starts {nprocs} ranks with torch.multiprocessing, but runs as {place.size}. "
+            f"Pass --ranks {nprocs}."
+        )
+    if not join:
+        raise RuntimeError(
+            "The script goes on beside the ranks that it starts (join=False), and so cannot be traced. Let "
+            'it call its worker function directly when "RANK" is in os.environ, as it would for torchrun.'
+        )
+    fn(place.rank, *args)

@@ -63,7 +63,7 @@ def _fill_torch_cuda() -> None:
         default_generators=(generator,) * identity.device_count,
     )
     for module in (torch, torch.cuda, torch.cuda.streams):
-        _replace(module, Stream=streams.Stream, Event=streams.Event)
+        _replace(module, Stream=streams.VirtualStream, Event=streams.VirtualEvent)
     for module in (torch.cuda, torch.cuda.memory):
         _replace(module, mem_get_info=runtime.memory_info)
     for name, dtype in kernels.TENSOR_TYPES.items():

@@ -140,6 +140,7 @@ FUNCTIONS: dict[str, Any] = {
     "_cuda_getArchFlags": lambda: None,
     "_cuda_getCurrentStream": lambda index: streams.describe(_lib.zmoe_current_stream(), index),
     "_cuda_getDefaultStream": lambda index: streams.describe(0, index),
+    "_cuda_getCurrentRawStream": lambda index: _lib.zmoe_current_stream(),
     "_cuda_setStream": streams.set_current,
     "_cuda_synchronize": flights.synchronize,
     "_cuda_sleep": _sleep,

@@ -39,7 +39,7 @@ def current_name() -> str:
     return name_of(_lib.zmoe_current_stream())
 
 
-class Stream(_PlainStream):
+class VirtualStream(_PlainStream):
     priority: int
     _outer: list[int]  # the streams to go back to, as each `with` block ends
 
@@ -60,15 +60,15 @@ class Stream(_PlainStream):
     def priority_range() -> tuple[int, int]:
         return 0, -3
 
-    def record_event(self, event: "Event | None" = None) -> "Event":
-        event = event or Event()
+    def record_event(self, event: "VirtualEvent | None" = None) -> "VirtualEvent":
+        event = event or VirtualEvent()
         event.record(self)
         return event
 
-    def wait_event(self, event: "Event") -> None:
+    def wait_event(self, event: "VirtualEvent") -> None:
         event.wait(self)
 
-    def wait_stream(self, stream: "Stream") -> None:
+    def wait_stream(self, stream: "VirtualStream") -> None:
         self.wait_event(stream.record_event())
 
     def query(self) -> bool:
@@ -90,7 +90,7 @@ class Stream(_PlainStream):
         _lib.zmoe_set_stream(self._outer.pop())
 
 
-class Event:
+class VirtualEvent:
     def __init__(
         self, enable_timing: Any = False, blocking: bool = False, interprocess: bool = False, **options: Any
     ) -> None:
@@ -100,13 +100,13 @@ class Event:
         self._stream = DEFAULT_STREAM
         self.device: torch.device | None = None
 
-    def record(self, stream: Stream | None = None) -> None:
+    def record(self, stream: VirtualStream | None = None) -> None:
         current = current_name()
         self._stream = current if stream is None else name_of(stream.stream_id)
         self._point = machine.mark(self._stream)
         self.device = torch.device("cuda", identity.current_index())
 
-    def wait(self, stream: Stream | None = None) -> None:
+    def wait(self, stream: VirtualStream | None = None) -> None:
         current = current_name()
         if self._point is not None:
             machine.hold(current if stream is None else name_of(stream.stream_id), self._point)
@@ -124,7 +124,7 @@ class Event:
         if self._point is not None:
             machine.wait_for("event synchronize", self._stream, self._point)
 
-    def elapsed_time(self, end_event: "Event") -> float:
+    def elapsed_time(self, end_event: "VirtualEvent") -> float:
         """In modelled milliseconds."""
         if not (self._timed and end_event._timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
