@@ -45,7 +45,7 @@ $(BIN)/python:
 	  { echo "zmoe_lab needs Python 3.11 or newer. Name one: make PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
-$(VENV)/.has-package: $(PACKAGING) setup.py $(wildcard csrc/*.*) | $(BIN)/python
+$(VENV)/.has-package: $(PACKAGING) setup.py $(wildcard csrc/*.* csrc/guard/*.*) | $(BIN)/python
 	@echo "Installing into $(VENV). The first time, this takes a few minutes."
 	-@$(BIN)/python cpu_torch.py "$(TORCH_INDEX)" --constraint constraints.txt
 	$(INSTALL) setuptools cffi

@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _MOVED = {
+    "zmoe_lab.device.lab.flights": "zmoe_lab.device.lab.races",
     "zmoe_lab.tracing.builder": "zmoe_lab.tracing.assembly.builder",
     "zmoe_lab.tracing.chunk": "zmoe_lab.tracing.assembly.chunk",
     "zmoe_lab.zero.buckets": "zmoe_lab.zero.core.buckets",

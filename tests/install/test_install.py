@@ -158,3 +158,10 @@ def test_without_a_compiler_cpu_adam_falls_back_and_says_so(installed):
     _, output = installed["no compiler"].result()
     assert "CPUAdam: torch" in output
     assert output.count("C code is not built") == 1
+
+
+def test_virtual_cuda_needs_the_compiled_guard_that_a_wheel_carries(installed):
+    code = "from zmoe_lab import device; print(device.select('virtual').device)"
+    assert "cuda:0" in installed["wheel"].result()[0].run("python", "-c", code)
+    with pytest.raises(AssertionError, match="installed with no C compiler"):
+        installed["no compiler"].result()[0].run("python", "-c", code)

@@ -1,9 +1,8 @@
 """A virtual accelerator backed by host memory. Importing this package registers nothing.
 
 - Becoming a device of torch: `register`, with `identity`, `module`, `standins`, `guard` and `hub_kernels`.
-- Memory and operators: `memory`, `operators`, `copies`, `composites`, `batch_norm` and `autocast`.
-- Collectives: `backend`, `gloo`, `flights`, `arrivals` and `from_cpp`.
-- Modelled time: `machine`, with `rules` for what each operator costs.
+- `memory` holds its bytes, `kernels/` runs its operators, and `distributed/` its collectives.
+- Modelled time: `machine`.
 - Strict mode: `races` and `watched`.
 - What the engine sees: `accelerator`.
 """

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from zmoe_lab.device.base import Accelerator, Marker
 from zmoe_lab.device.collectives import Collective
-from zmoe_lab.device.lab import backend, copies, flights, hub_kernels, watched
+from zmoe_lab.device.lab import hub_kernels, watched
+from zmoe_lab.device.lab.distributed import backend, flights
 from zmoe_lab.device.lab.identity import identity
+from zmoe_lab.device.lab.kernels import copies
 from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import account, on_lab, pin
 from zmoe_lab.device.lab.races import HOST, races

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from zmoe_lab.device.lab import flights
+from zmoe_lab.device.lab.distributed import flights
 from zmoe_lab.device.lab.memory import account
 
 

@@ -11,21 +11,11 @@ import torch
 import torch.distributed as dist
 
 from zmoe_lab.device.base import Accelerator
-from zmoe_lab.device.lab import (
-    autocast,
-    backend,
-    batch_norm,
-    composites,
-    copies,
-    from_cpp,
-    guard,
-    hub_kernels,
-    memory,
-    operators,
-    standins,
-)
+from zmoe_lab.device.lab import guard, hub_kernels, memory, standins
 from zmoe_lab.device.lab.accelerator import LabAccelerator
+from zmoe_lab.device.lab.distributed import backend, from_cpp
 from zmoe_lab.device.lab.identity import identity
+from zmoe_lab.device.lab.kernels import autocast, batch_norm, composites, copies, operators
 from zmoe_lab.device.lab.module import LabModule
 
 OLDEST_TORCH = "2.13"

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zmoe_lab.device.lab import copies
-from zmoe_lab.device.lab.operators import run
+from zmoe_lab.device.lab.kernels import copies
+from zmoe_lab.device.lab.kernels.operators import run
 
 TENSOR_TYPES = {
     "Bool": torch.bool,

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch.distributed as dist
 
-from zmoe_lab.device.lab import flights
+from zmoe_lab.device.lab.distributed import flights
 
 VERSION = (2, 28, 9)  # libraries compare it with the releases that brought the features they need
 

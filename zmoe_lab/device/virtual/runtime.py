@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zmoe_lab.device.lab import flights, guard
+from zmoe_lab.device.lab import guard
+from zmoe_lab.device.lab.distributed import flights
 from zmoe_lab.device.lab.identity import identity
 from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import account

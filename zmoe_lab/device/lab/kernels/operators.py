@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from zmoe_lab.device.lab import rules
 from zmoe_lab.device.lab.identity import identity
+from zmoe_lab.device.lab.kernels import rules
 from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import account, adopt, host_alias, rebind
 

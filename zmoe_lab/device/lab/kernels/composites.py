@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from zmoe_lab.device.lab.identity import identity
+from zmoe_lab.device.lab.kernels.operators import aten, run, run_view
+from zmoe_lab.device.lab.kernels.rules import mark_as_number
 from zmoe_lab.device.lab.memory import host_alias, on_lab
-from zmoe_lab.device.lab.operators import aten, run, run_view
-from zmoe_lab.device.lab.rules import mark_as_number
 
 
 def attention(

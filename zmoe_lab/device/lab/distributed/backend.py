@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zmoe_lab.device.collectives import Collective, WatchedWork
-from zmoe_lab.device.lab import flights, gloo
-from zmoe_lab.device.lab.flights import Flight
+from zmoe_lab.device.lab.distributed import flights, gloo
+from zmoe_lab.device.lab.distributed.flights import Flight
 from zmoe_lab.device.lab.identity import identity
 from zmoe_lab.device.lab.machine import machine
 from zmoe_lab.device.lab.memory import host_alias, on_lab

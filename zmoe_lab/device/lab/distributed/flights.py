@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zmoe_lab.device.collectives import Collective
-from zmoe_lab.device.lab.arrivals import Arrival, Exchange
+from zmoe_lab.device.lab.distributed.arrivals import Arrival, Exchange
 from zmoe_lab.device.lab.identity import identity
 from zmoe_lab.device.lab.machine import Point, machine
 from zmoe_lab.device.lab.races import Lane, overlap, races

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zmoe_lab.device.lab.kernels.operators import overload
 from zmoe_lab.device.lab.memory import on_lab
-from zmoe_lab.device.lab.operators import overload
 
 KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from zmoe_lab.device.base import Marker
 from zmoe_lab.device.lab.identity import identity
+from zmoe_lab.device.lab.kernels.rules import is_number
 from zmoe_lab.device.lab.machine import Point, machine
 from zmoe_lab.device.lab.memory import adopt, host_alias, is_pinned, on_lab, pin
 from zmoe_lab.device.lab.races import races
-from zmoe_lab.device.lab.rules import is_number
 from zmoe_lab.device.lab.watched import watch
 from zmoe_lab.device.observer import observer
 
