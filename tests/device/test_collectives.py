@@ -35,7 +35,7 @@ def every_call(device, group=None):
         dist.broadcast(x := mine(), 1, group)
         assert x.tolist() == [10, 11, 12, 13]
         dist.reduce(x := mine(), 0, group=group)
-        assert rank or x.tolist() == [10, 12, 14, 16]
+        assert (rank and device == "cpu") or x.tolist() == [[10, 12, 14, 16], [10, 11, 12, 13]][rank]
         dist.all_gather_single(x := mine(), x.view(2, 2)[rank], group)
         assert x.tolist() == [0, 1, 12, 13]
         dist.all_gather(parts := [mine(), mine()], mine(), group)

@@ -1,6 +1,7 @@
 """All ranks share one modelled clock: a collective ends only after its last member has arrived."""
 
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -14,33 +15,32 @@ from zmoe_lab.device import current
 from zmoe_lab.events import CollectiveTimed
 
 CALLS = {
-    "all_reduce": lambda x, group: dist.all_reduce(x, group=group),
-    "broadcast": lambda x, group: dist.broadcast(x, 0, group),
-    "all_to_all": lambda x, group: dist.all_to_all_single(torch.empty_like(x), x, group=group),
-    "send": lambda x, group: dist.recv(x, 0, group) if dist.get_rank() else dist.send(x, 1, group),
-    "recv from any": lambda x, group: (
-        dist.send(x, 0, group) if dist.get_rank() else dist.recv(x, group=group)
-    ),
-    "barrier": lambda x, group: dist.barrier(group),
+    "all_reduce": lambda x: dist.all_reduce(x),
+    "broadcast": lambda x: dist.broadcast(x, 0),
+    "all_to_all": lambda x: dist.all_to_all_single(torch.empty_like(x), x),
+    "send": lambda x: dist.recv(x, 0) if dist.get_rank() else dist.send(x, 1),
+    "recv from any": lambda x: dist.send(x, 0) if dist.get_rank() else dist.recv(x),
+    "gather": lambda x: dist.gather(x, None if dist.get_rank() else [x + 0, x + 0], 0),
+    "barrier": lambda x: dist.barrier(),
 }
 LATE_US = 50_000
 
 
-def span_when_rank_1_is_late(name, on_host):
-    lab, group = current(), dist.new_group(backend="gloo") if on_host else None
-    x = torch.ones(8, device="cpu" if on_host else lab.device)
+def span_when_rank_1_is_late(name):
+    lab = current()
+    x = torch.ones(8, device=lab.device)
     with lab.host_work("loading", LATE_US * lab.profile.host_gbps * 1e3 * dist.get_rank()):
         pass
     with listening() as heard:
-        CALLS[name](x, group)
+        CALLS[name](x)
     (timed,) = heard(CollectiveTimed)
-    assert (lab.now_us() if on_host else lab.stream_us()) >= timed.end_us
+    assert lab.stream_us() >= timed.end_us
     return timed.start_us, timed.end_us
 
 
-@pytest.mark.parametrize(("name", "on_host"), [*((name, False) for name in CALLS), ("all_reduce", True)])
-def test_a_collective_ends_after_its_last_member_arrives(ranks, name, on_host):
-    (early, end), (late, same_end) = ranks(2).run(span_when_rank_1_is_late, name, on_host)
+@pytest.mark.parametrize("name", CALLS)
+def test_a_collective_ends_after_its_last_member_arrives(ranks, name):
+    (early, end), (late, same_end) = ranks(2).run(span_when_rank_1_is_late, name)
     assert late - early == pytest.approx(LATE_US, rel=0.01)
     assert late < end == same_end < late + 1000
 
@@ -97,3 +97,58 @@ def test_real_time_does_not_change_modelled_time(ranks):
     first, second = (ranks(2).run(train_ddp, 2048, sleeper).trace.collectives for sleeper in (0, 1))
     for column in ("issue_us", "start_us", "end_us"):
         assert first[column].tolist() == pytest.approx(second[column].tolist(), abs=1e-3)
+
+
+def a_sender_does_not_wait_for_the_receivers_wait():
+    x = torch.full((2,), dist.get_rank(), device="lab")
+    work = dist.send(x, 0) if dist.get_rank() else dist.irecv(x)
+    dist.barrier()
+    while work is not None and not work.is_completed():
+        pass
+    assert x.tolist() == [1, 1]
+
+
+def a_wait_can_time_out_and_be_repeated():
+    x, y, host = torch.ones(1, device="lab"), torch.ones(1, device="lab"), dist.new_group(backend="gloo")
+    if dist.get_rank():
+        dist.barrier(host)
+    works = [dist.all_reduce(one, async_op=True) for one in (x, y)]
+    if not dist.get_rank():
+        with pytest.raises(RuntimeError, match="timed out"):
+            works[1].wait(timedelta(milliseconds=20))
+        dist.barrier(host)
+    works[1].wait()
+    assert (x.item(), y.item()) == (2, 2)
+
+
+def ddp_on_the_host_can_join():
+    layer = nn.Linear(1, 1)
+    group = dist.new_group(backend="gloo")
+    model = nn.parallel.DistributedDataParallel(layer, process_group=group, find_unused_parameters=True)
+    with model.join():
+        for _ in range(1 + dist.get_rank()):
+            model(torch.ones(1)).backward()
+    assert layer.bias.grad.item() == 1
+
+
+def a_gather_involves_only_the_root():
+    rank, x = dist.get_rank(), torch.ones(1, device="lab")
+    if rank == 2:
+        dist.recv(x, 1)
+    dist.gather(x, parts := None if rank else [x * 0 for _ in range(3)], 0)
+    if rank == 1:
+        dist.send(x * 5, 2)
+    assert rank or torch.cat(parts).tolist() == [1, 1, 5]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "size"),
+    [
+        (a_sender_does_not_wait_for_the_receivers_wait, 2),
+        (a_wait_can_time_out_and_be_repeated, 2),
+        (ddp_on_the_host_can_join, 2),
+        (a_gather_involves_only_the_root, 3),
+    ],
+)
+def test_the_shared_clock_adds_no_hang(ranks, scenario, size):
+    ranks(size).run(scenario)

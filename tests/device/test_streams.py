@@ -67,6 +67,10 @@ def the_host_must_wait_for_a_download():
     assert not event.query()
     with races("the host's tolist", "unfinished copy to host"):
         host.tolist()
+    with races("the host, for mul", "unfinished copy to host"):
+        ones() * host[0]
+    with races("__format__"):
+        f"{host[0]:.2f}"
     while not event.query():
         pass
     assert host.sum() == 50_000

@@ -151,6 +151,33 @@ def the_gpu_can_be_seeded_on_its_own():
         assert not torch.rand(2, device="cuda").equal(drawn)
 
 
+def a_state_restores_the_gpus_numbers_in_a_new_process():
+    from zmoe_lab.device.virtual.generator import generator
+
+    for seed in (torch.manual_seed, torch.cuda.manual_seed):
+        for order in (1, -1):
+            seed(4)
+            torch.rand(2, device="cuda")
+            saved = [(torch.set_rng_state, torch.get_rng_state())]
+            saved += [(torch.cuda.set_rng_state, torch.cuda.get_rng_state())]
+            first = torch.rand(2, device="cuda").tolist(), torch.rand(2).tolist()
+            generator.__init__()
+            for restore, state in saved[::order]:
+                restore(state)
+            assert (torch.rand(2, device="cuda").tolist(), torch.rand(2).tolist()) == first
+
+
+def a_script_can_limit_its_own_memory():
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(1e-6)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            ones(50_000)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert (ones(50_000).numel(), torch.cuda.get_device_properties(0).total_memory) == (50_000, total)
+
+
 def sync_debug_mode_reports_waits():
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -227,6 +254,8 @@ def gpu_only_paths_of_torch_give_the_cpus_numbers():
         training_in_fp32_gives_the_cpus_losses,
         the_grad_scaler_skips_an_overflow,
         the_gpu_can_be_seeded_on_its_own,
+        a_state_restores_the_gpus_numbers_in_a_new_process,
+        a_script_can_limit_its_own_memory,
         sync_debug_mode_reports_waits,
         compiled_code_is_refused_by_name,
         compile_runs_eagerly_and_says_so,

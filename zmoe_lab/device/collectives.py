@@ -77,6 +77,21 @@ class Collective:
         )
 
     @property
+    def is_pairwise(self) -> bool:
+        return self.op in ("send", "recv")
+
+    @property
+    def peer(self) -> int | None:
+        """The other rank of a send or a receive. None for a receive from any rank."""
+        values = (*self.args, *(value for name, value in self.kwargs.items() if name != "tag"))
+        numbers = [value for value in values if isinstance(value, int)]
+        return None if self.method.__name__ == "recv_anysource" else numbers[0]
+
+    @property
+    def tag(self) -> int:
+        return int(self.kwargs["tag"] if "tag" in self.kwargs else self.args[-1])
+
+    @property
     def purpose(self) -> str:
         description = self.group.group_desc
         return "world" if description == "default_pg" else description

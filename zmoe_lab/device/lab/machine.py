@@ -94,6 +94,15 @@ class Machine:
         stream = stream or identity.current_stream()
         self.wait_for(op, stream, self.mark(stream))
 
+    def poll(self, point: Point) -> bool:
+        """Whether the work before `point` has run. If so, the host now knows it, just as if it had waited."""
+        self.clock.spend(max(self.profile.launch_us, 1.0))  # or a loop that polls would never end
+        if point.time_us > self.clock.now_us:
+            return False
+        races.merge(HOST, point.order)
+        release_finished()
+        return True
+
     def wait_for(self, op: str, stream: str, point: Point) -> None:
         """The host waits until the work before `point` has run."""
         if observer.hidden:

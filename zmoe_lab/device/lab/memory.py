@@ -27,6 +27,7 @@ class Account:
 
     def __init__(self) -> None:
         self.capacity: float | None = None
+        self.quota: float | None = None  # the part of it to which a script has limited itself
         self.peak = 0  # since the user last reset it
         self.recent_peak = 0  # since the tracer last read it
         self._live = 0
@@ -47,10 +48,11 @@ class Account:
         if observer.hidden and not previous:
             return
         live = self.live - previous + nbytes
-        if self.capacity is not None and live > self.capacity and nbytes > previous:
+        limit = self.capacity if self.quota is None else self.quota
+        if limit is not None and live > limit and nbytes > previous:
             raise torch.OutOfMemoryError(
                 f"{'CUDA' if identity.is_cuda else 'lab'} out of memory. Tried to allocate "
-                f"{nbytes - previous:,} bytes with {self._live:,} of {int(self.capacity):,} bytes in use. "
+                f"{nbytes - previous:,} bytes with {self._live:,} of {int(limit):,} bytes in use. "
                 "Shard or offload more, use a smaller micro-batch, or raise "
                 + ("the virtual GPU's capacity" if identity.is_cuda else "Lab(capacity=...)")
             )

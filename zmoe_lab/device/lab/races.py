@@ -108,7 +108,7 @@ class Races:
     def check(
         self, who: str, lane: Lane, reads: Iterable[Tensor], writes: Iterable[Tensor], streams: bool = True
     ) -> None:
-        """Raise if work in `lane` could run while another lane, or with `streams` off a group, is at it."""
+        """Raise if another lane may still be using this memory. Without `streams`, only collectives count."""
         for tensor, write in _accesses(reads, writes):
             for other, uses, known in self._unordered(tensor, lane):
                 if isinstance(other, str) and not streams:

@@ -16,7 +16,15 @@ from torch.utils._pytree import tree_leaves
 from zmoe_lab.device.lab.races import HOST, races
 from zmoe_lab.device.observer import observer
 
-READS_WITHOUT_OPERATOR = {"tolist", "numpy", "__array__", "__repr__", "__reduce_ex__", "__deepcopy__"}
+READS_WITHOUT_OPERATOR = {
+    "tolist",
+    "numpy",
+    "__array__",
+    "__repr__",
+    "__format__",
+    "__reduce_ex__",
+    "__deepcopy__",
+}
 
 _watched: list[weakref.ref[Tensor]] = []
 
@@ -40,6 +48,11 @@ class _CheckOperators(TorchDispatchMode):
             given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
             writes = [given.get(argument.name) for argument in arguments if argument.is_write]
             races.check(f"the host's {name}", HOST, everything, _tensors(writes))
+        elif not no_data and name not in (
+            "copy_",
+            "_to_copy",
+        ):  # the host reads a kernel's scalars and indices
+            races.check(f"the host, for {name},", HOST, [t for t in everything if t.is_cpu], ())
         return op(*args, **kwargs)
 
 

@@ -1,11 +1,15 @@
 """The virtual GPU's random numbers.
 
 While the device and the host are seeded alike, they share the host's generator, so a script gives the numbers
-that it would give on the CPU. Once the device is seeded on its own, it has a generator of its own, as a GPU
-has: ranks that seed their GPUs differently must not thereby build different models on the host.
+that it would give on the CPU. Once the device is seeded on its own, it has a stream of its own, as a GPU has:
+ranks that seed their GPUs differently must not thereby build different models on the host.
+
+A GPU's state is 16 bytes, a seed and an offset, and DTensor reads it as such. The device's own stream has
+just that state. The host's state is far larger, so while it is shared, the 16 bytes are a name for it.
 """
 
 import hashlib
+import struct
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,73 +18,79 @@ from typing import Self
 import torch
 from torch import Tensor
 
-_REMEMBERED = 1024  # states, of 5 kB each; activation checkpointing keeps one for each layer
+_STATE = struct.Struct("<QQ")
+_REMEMBERED = 1024  # of the host's states, at 5 kB each
 
 
 class DeviceGenerator:
     """What `torch.cuda.default_generators` holds."""
 
     def __init__(self) -> None:
-        self._own: torch.Generator | None = None
-        self._states: OrderedDict[bytes, Tensor] = OrderedDict()
-
-    def _source(self) -> torch.Generator:
-        return self._own or torch.default_generator
-
-    def _use(self, generator: torch.Generator) -> Self:
-        self._own = None if generator.get_state().equal(torch.get_rng_state()) else generator
-        return self
+        self._state: bytes | None = None  # None while the host's generator is shared
+        self._host_states: OrderedDict[bytes, Tensor] = OrderedDict()  # by their names
 
     def follow_host(self) -> None:
-        self._own = None
+        self._state = None
 
     def manual_seed(self, seed: int) -> Self:
-        return self._use(torch._C.Generator().manual_seed(seed))
+        is_the_hosts = torch._C.Generator().manual_seed(seed).get_state().equal(torch.get_rng_state())
+        self._state = None if is_the_hosts else _STATE.pack(seed % 2**64, 0)
+        return self
 
     def seed(self) -> int:
-        self._own = torch._C.Generator()
-        return self._own.seed()
+        return self.manual_seed(torch._C.Generator().seed()).initial_seed()
 
     def initial_seed(self) -> int:
-        return self._source().initial_seed()
+        return torch.initial_seed() if self._state is None else int(_STATE.unpack(self._state)[0])
 
     def get_state(self) -> Tensor:
-        """16 bytes, a seed and an offset, because DTensor reads a CUDA generator's state as such."""
-        state = self._source().get_state()
-        offset = _number(state.numpy().tobytes()) >> 4 << 2  # a multiple of 4, with room to grow
-        name = self.initial_seed().to_bytes(8, "little") + offset.to_bytes(8, "little")
-        self._states[name] = state
-        self._states.move_to_end(name)
-        if len(self._states) > _REMEMBERED:
-            self._states.popitem(last=False)
-        return torch.frombuffer(bytearray(name), dtype=torch.uint8).clone()
+        return torch.frombuffer(bytearray(self._state or self._remember_host()), dtype=torch.uint8).clone()
 
     def set_state(self, state: Tensor) -> Self:
-        """A state that was made elsewhere, or changed, serves as a seed."""
-        name = state.numpy().tobytes()
-        if name not in self._states:
-            self._own = None
-            self.get_state()  # a resumed run may have restored the host's generator to this very state
-        if name in self._states:
-            return self._use(torch._C.Generator().set_state(self._states[name]))
-        return self.manual_seed(_number(name))
+        given = state.numpy().tobytes()
+        self._state = given if len(given) == _STATE.size else _STATE.pack(_digest(given), 0)
+        self._follow_if_alike()
+        return self
+
+    def _follow_if_alike(self) -> None:
+        """A script restores the two generators in either order."""
+        if self._state is not None and self._state == _name_of_host_state():
+            self._state = None
+
+    def _remember_host(self) -> bytes:
+        name = _name_of_host_state()
+        self._host_states[name] = torch.get_rng_state()
+        self._host_states.move_to_end(name)
+        if len(self._host_states) > _REMEMBERED:
+            self._host_states.popitem(last=False)
+        return name
 
     @contextmanager
     def drawing(self) -> Iterator[None]:
-        """The host's kernels draw from the host's generator, so lend it the device's state meanwhile."""
-        if self._own is None:
+        """The host's kernels draw from the host's generator, so give that the device's state meanwhile."""
+        self._follow_if_alike()
+        if (state := self._state) is None:
             yield
             return
-        hosts = torch.get_rng_state()
-        torch.set_rng_state(self._own.get_state())
+        hosts, replayed = torch.get_rng_state(), self._host_states.get(state)
+        if replayed is None:
+            torch.default_generator.manual_seed(_digest(state))
+        else:  # only the device was set back, to a state that it once shared
+            torch.set_rng_state(replayed)
         try:
             yield
         finally:
-            self._own.set_state(torch.get_rng_state())
+            seed, offset = _STATE.unpack(state)
+            self._state = _STATE.pack(seed, offset + 4) if replayed is None else self._remember_host()
             torch.set_rng_state(hosts)
 
 
-def _number(data: bytes) -> int:
+def _name_of_host_state() -> bytes:
+    offset = _digest(torch.get_rng_state().numpy().tobytes()) >> 4 << 2  # a multiple of 4, with room to grow
+    return _STATE.pack(torch.initial_seed(), offset)
+
+
+def _digest(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 

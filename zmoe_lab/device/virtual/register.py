@@ -103,11 +103,7 @@ def _add_nccl() -> None:
         _NCCL_AVAILABLE=True,
         default_pg_nccl_timeout=c10d.default_pg_timeout,
     )
-    _replace(
-        dist.ProcessGroup,
-        _start_coalescing=runtime.nothing,
-        _end_coalescing=lambda group, device: nccl.Coalesced(group),
-    )
+    _replace(dist.ProcessGroup, _start_coalescing=nccl.start_coalescing, _end_coalescing=nccl.end_coalescing)
     _replace(torch.cuda.nccl, version=lambda: nccl.VERSION)
     # DDP times its steps with CUDA's events, in C++, for a log that training never reads.
     _replace(dist.Logger, set_runtime_stats_and_log=lambda logger: None)
@@ -155,4 +151,3 @@ def _self_test() -> None:
         raise RuntimeError("backward does not run on the stream of its forward")
     if torch.cuda.memory_allocated() or torch.accelerator.current_accelerator() != torch.device("cuda"):
         raise RuntimeError("torch.cuda does not reach the virtual device")
-    streams.restart_numbers()

@@ -79,7 +79,7 @@ def reset_peak(index: int) -> None:
 
 
 def set_memory_fraction(fraction: float, index: int) -> None:
-    account.capacity = fraction * total_memory()
+    account.quota = fraction * total_memory()
 
 
 def exchange_device(index: int) -> int:

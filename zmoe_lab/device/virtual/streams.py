@@ -12,13 +12,11 @@ import torch
 from zmoe_lab.device.lab import guard
 from zmoe_lab.device.lab.identity import DEFAULT_STREAM, identity
 from zmoe_lab.device.lab.machine import Point, machine
-from zmoe_lab.device.lab.races import HOST, races
-from zmoe_lab.device.lab.watched import release_finished
 
 _lib = guard.compiled.lib
 _event_use = guard.compiled.ffi.new("EventUse *")
 _autograd_events: dict[int, Point] = {}
-_ids = itertools.count(1)
+_ids = itertools.cycle(range(1, 33))  # torch hands out the streams of a pool in turn
 _PlainStream: Any = torch.Stream
 
 
@@ -91,11 +89,9 @@ class VirtualStream(_PlainStream):
 
 
 class VirtualEvent:
-    def __init__(
-        self, enable_timing: Any = False, blocking: bool = False, interprocess: bool = False, **options: Any
-    ) -> None:
-        """`torch.Event` takes a device first, which makes no difference here."""
-        self._timed = enable_timing is True
+    def __init__(self, first: Any = None, *_: Any, enable_timing: bool = False, **__: Any) -> None:
+        """`first` is `enable_timing` for `torch.cuda.Event`, and a device for `torch.Event`."""
+        self._timed = enable_timing or first is True
         self._point: Point | None = None  # an event that was never recorded counts as complete
         self._stream = DEFAULT_STREAM
         self.device: torch.device | None = None
@@ -112,13 +108,7 @@ class VirtualEvent:
             machine.hold(current if stream is None else name_of(stream.stream_id), self._point)
 
     def query(self) -> bool:
-        machine.clock.spend(max(machine.profile.launch_us, 1.0))  # or a loop that polls would never end
-        if self._point is not None:
-            if self._point.time_us > machine.clock.now_us:
-                return False
-            races.merge(HOST, self._point.order)
-            release_finished()
-        return True
+        return self._point is None or machine.poll(self._point)
 
     def synchronize(self) -> None:
         if self._point is not None:
@@ -145,9 +135,3 @@ def describe(stream_id: int, index: int) -> tuple[int, int, int]:
 def set_current(stream_id: int, device_index: int, device_type: int) -> None:
     _lib.zmoe_exchange_index(guard.compiled.ffi.NULL, device_index)
     _lib.zmoe_set_stream(stream_id)
-
-
-def restart_numbers() -> None:
-    """So that the script's first stream is stream 1, whatever the self-test has made."""
-    global _ids
-    _ids = itertools.count(1)

@@ -1,9 +1,12 @@
 """One modelled clock for all ranks: beside each collective, its members tell each other when they arrive.
 
-The message is asynchronous, and is read only when the program waits for the collective itself. So it blocks
-no rank that the collective would not block, and the same program always gives the same times.
+The messages are asynchronous, and are read only when the program waits for the collective itself. They pass
+only between ranks that the collective makes wait for each other under NCCL, so they add no deadlock.
 """
 
+import threading
+from concurrent.futures import Future
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -11,42 +14,74 @@ import torch.distributed as dist
 
 from zmoe_lab.device.collectives import Collective, unwatched
 
-_TAGS = {"send": 1 << 30, "recv": 1 << 29}  # mixed into a pair's own tag, to keep the messages apart
+# These are mixed into a message's tag, to keep it apart from the program's own.
+_FROM_SENDER, _FROM_RECEIVER, _WITH_ROOT = 1 << 30, 1 << 29, 1 << 28
 
 
 class Arrival(NamedTuple):
     issue_us: float  # when the member's host made the call
     start_us: float  # when its stream is ready for the collective
     duration_us: float  # the members' sizes differ in an all-to-all
-    gpu: int = -1  # under NCCL, which one it uses
+    host: int = -1  # under NCCL, which GPU of which host it uses
+    gpu: int = -1
 
 
 class Exchange:
-    def __init__(self, call: Collective, group: dist.ProcessGroup, mine: Arrival) -> None:
-        """`group` is the call's, or its twin that takes host tensors."""
-        self._op, self._group = call.op, group
-        self._works: list[Any] = []
-        members = 2 if call.op in _TAGS else group.size()
-        self._rows = torch.tensor([mine] * members, dtype=torch.float64, device="cpu")
-        if call.op in _TAGS:
-            *peer, self._tag = call.args[1:]
-            if peer:
-                self._swap_with(peer[0])
-        elif members > 1:  # of gloo's collectives, only this one takes a single hop
-            send = unwatched("alltoall_base")
-            self._works = [send(group, self._rows, self._rows.clone(), [], [], dist.AllToAllOptions())]
+    def __init__(self, call: Collective, work: dist.Work, group: dist.ProcessGroup, mine: Arrival) -> None:
+        """`work` is gloo's handle of the call, and `group` the one on which gloo runs it."""
+        self._call, self._group = call, group
+        self._mine = torch.tensor([mine], dtype=torch.float64, device="cpu")
+        self._heard = [self._mine]
+        self._works: list[Any] = [work]
+        self._in_background: Future[None] | None = None
+        self.is_among_all = False
+        root = getattr(call.args[-1], "rootRank", None) if call.op in ("gather", "scatter") else None
+        with (
+            torch._C._DisableTorchDispatch()
+        ):  # a mode that counts the script's collectives must not see ours
+            if call.is_pairwise and call.peer is None:
+                self._in_background = Future()
+                threading.Thread(target=self._answer_any_sender, daemon=True).start()
+            elif call.is_pairwise:
+                self._swap_in_pair(call.peer)
+            elif root is not None:
+                for peer in set(range(group.size())) - {root} if group.rank() == root else [root]:
+                    self._swap(peer, _WITH_ROOT, _WITH_ROOT)
+            elif group.size() > 1:
+                self._swap_with_all()
 
-    def _swap_with(self, peer: int) -> None:
-        theirs = "recv" if self._op == "send" else "send"
-        self._works = [
-            unwatched("send")(self._group, [self._rows[0]], peer, self._tag ^ _TAGS[self._op]),
-            unwatched("recv")(self._group, [self._rows[1]], peer, self._tag ^ _TAGS[theirs]),
-        ]
+    def _swap_with_all(self) -> None:
+        """Of gloo's collectives, only an all-to-all takes a single hop."""
+        sent = self._mine.repeat(self._group.size(), 1)
+        self._heard, self.is_among_all = [torch.empty_like(sent)], True
+        options = dist.AllToAllOptions()
+        self._works.append(unwatched("alltoall_base")(self._group, self._heard[0], sent, [], [], options))
 
-    def arrivals(self, work: dist.Work) -> list[Arrival]:
-        """Every member's. Call once, after the collective's `work` has ended."""
-        if self._op == "recv" and not self._works:  # from any rank, so the sender is known only now
-            self._swap_with(work._source_rank())
-        for one in self._works:
-            one.wait()
-        return [Arrival(*row) for row in self._rows.tolist()]
+    def _swap_in_pair(self, peer: Any) -> None:
+        ours, theirs = (_FROM_SENDER, _FROM_RECEIVER)[:: 1 if self._call.op == "send" else -1]
+        self._swap(peer, self._call.tag ^ ours, self._call.tag ^ theirs)
+
+    def _swap(self, peer: int, our_tag: int, their_tag: int) -> None:
+        self._heard.append(torch.empty_like(self._mine))
+        self._works.append(unwatched("send")(self._group, [self._mine], peer, our_tag))
+        self._works.append(unwatched("recv")(self._group, self._heard[-1:], peer, their_tag))
+
+    def _answer_any_sender(self) -> None:
+        """The sender is known only once its data has come, and it must not have to wait for our `wait`."""
+        assert self._in_background is not None
+        try:
+            work = self._works.pop()
+            work.wait()
+            self._swap_in_pair(work._source_rank())
+            self._in_background.set_result(None)
+        except Exception as error:
+            self._in_background.set_exception(error)
+
+    def wait(self, timeout: timedelta) -> list[Arrival]:
+        """Wait for the collective, and return its members' arrivals. A zero `timeout` is the group's own."""
+        if self._in_background is not None:
+            self._in_background.result(timeout.total_seconds() or None)
+        while self._works:
+            self._works[0].wait(timeout)
+            del self._works[0]  # gloo's handles must be waited for exactly once
+        return [Arrival(*row) for rows in self._heard for row in rows.tolist()]

@@ -2,6 +2,7 @@
 
 import weakref
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from zmoe_lab.device.lab.memory import host_alias, on_lab
 from zmoe_lab.device.lab.races import HOST as HOST_LANE
 from zmoe_lab.device.lab.races import races
 from zmoe_lab.device.observer import observer
-from zmoe_lab.events import CONTROL_GROUP
+from zmoe_lab.events import CONTROL_GROUP, CollectiveTimed
 
 HOST = torch.device("cpu")
 
@@ -80,18 +81,23 @@ def _check_operands(call: Collective, tensors: list[Tensor]) -> None:
 class LabWork(WatchedWork):
     """As under NCCL, `wait` holds the current stream back and lets the host go on."""
 
-    def __init__(self, flight: Flight, outputs: list[Tensor], is_barrier: bool) -> None:
+    def __init__(self, call: Collective, flight: Flight) -> None:
         super().__init__(flight.work, lambda: None)
-        self._flight, self._outputs, self._holds_host = flight, outputs, is_barrier
+        self._flight, self._outputs, self._is_pairwise = flight, call.operands()[1], call.is_pairwise
+        self._holds_host = call.op == "barrier" and call.purpose != CONTROL_GROUP
 
-    def wait(self, *args: Any, **kwargs: Any) -> bool:
-        end = self._flight.finish(*args, **kwargs)
+    def wait(self, timeout: timedelta = flights.NO_TIMEOUT) -> bool:
+        end = self._flight.finish(timeout)
         if not observer.hidden:
             machine.hold(identity.current_stream(), end)
             if self._holds_host:
                 self._holds_host = False
                 machine.drain("barrier")
         return True
+
+    def is_completed(self) -> bool:
+        """gloo never says that a send or a receive is complete, so asking about one waits for it."""
+        return (self._is_pairwise or self._flight.work.is_completed()) and machine.poll(self._flight.finish())
 
     def synchronize(self) -> None:
         self.wait()
@@ -104,22 +110,20 @@ class LabWork(WatchedWork):
 
         That lets DDP's reductions overlap backward. Its reducer waits for them all as backward ends.
         """
-        end = self._flight.finish()
-        if not observer.hidden:
+        if observer.hidden or torch._C._current_graph_task_id() < 0:
+            self.wait()
+        else:
+            end = self._flight.finish()
             for output in map(host_alias, self._outputs):
                 machine.unseen_waits[id(output.untyped_storage())] = output, end
-            if torch._C._current_graph_task_id() >= 0:
-                engine: Any = torch.autograd.Variable._execution_engine
-                engine.queue_callback(lambda: machine.make_unseen_waits(identity.current_stream()))
-            else:
-                self.wait()
+            engine: Any = torch.autograd.Variable._execution_engine
+            engine.queue_callback(lambda: machine.make_unseen_waits(identity.current_stream()))
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         future.set_result(self._outputs)
         return future
 
 
 def run_on_device(call: Collective) -> Any:
-    outputs = call.operands()[1]
     number = call.announce(machine.clock.now_us, identity.type)
     _check_operands(call, [tensor for some in call.operands() for tensor in some])
     reads, writes = _to_host(call.operands())
@@ -138,26 +142,27 @@ def run_on_device(call: Collective) -> Any:
     work = gloo.start(call, group, _to_host(call.args, flat), kwargs)
     if work is None:
         return None
-    flight = Flight(call, work, group, number, on_device=True)
+    flight = Flight(call, work, group, number, is_nccl=identity.is_cuda and is_device_group(call.group))
     flight.reads, flight.writes = reads, writes
-    return LabWork(flight, outputs, call.op == "barrier" and call.purpose != CONTROL_GROUP)
-
-
-class HostWork(WatchedWork):
-    """Host tensors on a gloo group. The device takes no part, so it is the host that waits."""
-
-    def __init__(self, flight: Flight) -> None:
-        super().__init__(flight.work, lambda: None)
-        self._flight = flight
-
-    def wait(self, *args: Any, **kwargs: Any) -> bool:
-        machine.clock.wait_until(self._flight.finish(*args, **kwargs).time_us)
-        return True
+    return LabWork(call, flight)
 
 
 def run_on_host(call: Collective) -> Any:
+    """Host tensors on a gloo group. The device takes no part, so it is the host that waits.
+
+    The ranks do not exchange their arrivals: one of them may make its call from C++, where we cannot see it.
+    """
     number = call.announce(machine.clock.now_us)
-    if machine.checking:
-        races.check(call.op, HOST_LANE, *call.operands())
+    if observer.hidden:
+        return call.start()
+    reads, writes = call.operands()
+    if machine.strict:
+        races.check(call.op, HOST_LANE, reads, writes)
     work = call.start()
-    return work and HostWork(Flight(call, work, call.group, number, on_device=False))
+    start_us = end_us = machine.clock.now_us
+    if call.purpose != CONTROL_GROUP:
+        duration_us = machine.profile.collective_time(call.op, call.size(reads, writes)[1], call.group.size())
+        start_us, end_us = machine.clock.launch("gloo", duration_us)
+    if number is not None:
+        observer.hooks.emit(CollectiveTimed(number, start_us, end_us))
+    return work and WatchedWork(work, partial(machine.clock.wait_until, end_us))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from zmoe_lab.device.collectives import Collective, WatchedWork, unwatched
 
@@ -16,6 +17,8 @@ def start(call: Collective, group: dist.ProcessGroup, args: list[Any], kwargs: d
         return _exchange_lists(group, args[0], args[1])
     if call.method.__name__ == "allgather" and _is_uneven(args[0]):
         return _exchange_lists(group, args[0][0], [args[1][0]] * group.size())
+    if call.op == "reduce" and not call.operands()[1]:  # gloo would use this rank's input as scratch space
+        args[0] = tree_map(Tensor.clone, args[0])
     options = args[-1] if args else None
     if hasattr(options, "reduceOp") and options.reduceOp == dist.ReduceOp.PREMUL_SUM:  # type: ignore[union-attr]
         _multiply_first(call.op, args)
@@ -45,10 +48,6 @@ def _multiply_first(op: str, args: list[Any]) -> None:
     factor = float(args[-1].reduceOp.factor)
     args[-1].reduceOp = dist.ReduceOp.SUM
     if op == "reduce_scatter":  # its inputs must stay as they are
-        args[1] = _times(args[1], factor)
+        args[1] = tree_map(lambda tensor: tensor * factor, args[1])
     else:
         torch._foreach_mul_(args[0], factor)
-
-
-def _times(value: Any, factor: float) -> Any:
-    return value * factor if isinstance(value, Tensor) else [_times(item, factor) for item in value]
