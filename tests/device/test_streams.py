@@ -106,6 +106,14 @@ def backward_runs_on_the_stream_of_its_forward():
     assert x.grad.tolist() == (3 * torch.full((2,), 3.0).cos()).tolist()  # and autograd's own waits count
 
 
+def ddp_can_be_built_on_a_side_stream_as_lightning_does():
+    layer = torch.nn.Linear(2, 2).cuda()
+    torch.nn.init.ones_(layer.weight)
+    with torch.cuda.Stream():
+        model = torch.nn.parallel.DistributedDataParallel(layer)
+    assert model(ones()).equal(layer.bias + 2)
+
+
 def streams_overlap_and_events_time_them():
     x, side = ones(512, 512), torch.cuda.Stream()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -137,6 +145,7 @@ def streams_overlap_and_events_time_them():
         the_host_must_wait_for_a_download,
         a_collective_follows_the_current_stream_only,
         backward_runs_on_the_stream_of_its_forward,
+        ddp_can_be_built_on_a_side_stream_as_lightning_does,
         streams_overlap_and_events_time_them,
     ],
 )

@@ -77,6 +77,8 @@ def nccl_has_what_gloo_lacks():
         dist.all_reduce(whole)
         dist.all_reduce(half)
     assert (half.tolist(), whole.tolist()) == ([1], [2, 2])
+    dist.all_reduce(sizes := torch.tensor([3, -3], device="cuda") * rank, dist.ReduceOp.AVG)
+    assert sizes.tolist() == [1, -1]
     with pytest.raises(ValueError, match=r"ReduceOp\.BOR with NCCL"):
         dist.all_reduce(whole.long(), dist.ReduceOp.BOR)
 
@@ -266,6 +268,18 @@ def gpu_only_paths_of_torch_give_the_cpus_numbers():
 )
 def test_on_two_ranks(ranks, scenario):
     ranks(2, VIRTUAL).run(scenario)
+
+
+def test_a_device_mesh_chooses_the_gpu_of_a_script_that_has_not(tmp_path):
+    (script := tmp_path / "mesh.py").write_text(
+        "import torch, torch.distributed as dist\n"
+        "torch.manual_seed(0)\n"
+        "assert torch.cuda.is_available() and not torch.cuda.is_initialized()\n"
+        "dist.init_device_mesh('cuda', (2,))\n"
+        "assert torch.cuda.is_initialized() and torch.cuda.current_device() == dist.get_rank()\n"
+    )
+    with pytest.warns(UserWarning, match="train"):
+        zl.run_script(script, ranks=2, device="virtual")
 
 
 TRITON = """

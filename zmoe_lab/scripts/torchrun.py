@@ -41,7 +41,9 @@ def run_in_rank(path: str, args: list[str], steps: int | None, kind: str, run_id
 
 def prepare_device(kind: str) -> None:
     if kind == "virtual":
-        torch.cuda.set_device(0)  # a script that forgets to choose its GPU should show it
+        from zmoe_lab.device.virtual.accelerator import VirtualCuda
+
+        VirtualCuda.forget_choice()
     elif kind == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

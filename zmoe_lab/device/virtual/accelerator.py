@@ -17,3 +17,9 @@ class VirtualCuda(CudaAccelerator, LabAccelerator):
     def __init__(self) -> None:
         super().__init__()
         self.device = torch.device("cuda")  # until `use` has chosen one
+
+    @staticmethod
+    def forget_choice() -> None:
+        """Leave CUDA as a new process finds it, so that a script that forgets to choose its GPU shows it."""
+        torch.cuda.set_device(0)
+        torch.cuda._initialized = False

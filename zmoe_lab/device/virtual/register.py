@@ -53,7 +53,8 @@ def _fill_torch_cuda() -> None:
     _replace(torch._C, **runtime.FUNCTIONS)
     _replace(
         torch.cuda,
-        _initialized=True,
+        _queued_calls=[],  # checks of the GPU's architecture
+        _lazy_seed_tracker=type(torch.cuda._lazy_seed_tracker)(),
         _exchange_device=runtime.exchange_device,
         _maybe_exchange_device=runtime.exchange_device,
         _get_device_properties=runtime.properties,
@@ -65,7 +66,10 @@ def _fill_torch_cuda() -> None:
     for module in (torch, torch.cuda, torch.cuda.streams):
         _replace(module, Stream=streams.VirtualStream, Event=streams.VirtualEvent)
     for module in (torch.cuda, torch.cuda.memory):
-        _replace(module, mem_get_info=runtime.memory_info)
+        _replace(module, mem_get_info=runtime.memory_info, is_initialized=runtime.is_initialized)
+    _replace(
+        torch.cuda.random, _lazy_call=lambda call, **_: call()
+    )  # seeds must keep their order with the host's
     for name, dtype in kernels.TENSOR_TYPES.items():
         setattr(
             torch.cuda, f"{name}Tensor", kernels.TensorType(f"torch.cuda.{name}Tensor", (), {"dtype": dtype})
@@ -105,6 +109,8 @@ def _add_nccl() -> None:
     )
     _replace(dist.ProcessGroup, _start_coalescing=nccl.start_coalescing, _end_coalescing=nccl.end_coalescing)
     _replace(torch.cuda.nccl, version=lambda: nccl.VERSION)
+    ddp = torch.nn.parallel.DistributedDataParallel
+    _replace(ddp, __init__=wraps(ddp.__init__)(streams.in_order_with_default_stream(ddp.__init__)))
     # DDP times its steps with CUDA's events, in C++, for a log that training never reads.
     _replace(dist.Logger, set_runtime_stats_and_log=lambda logger: None)
 

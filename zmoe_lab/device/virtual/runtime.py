@@ -89,6 +89,16 @@ def exchange_device(index: int) -> int:
     return _lib.zmoe_exchange_index(guard.compiled.ffi.NULL, identity.index_of(torch.device("cuda", index)))
 
 
+def _set_device(index: int) -> None:
+    torch.cuda.init()
+    exchange_device(index)
+
+
+def is_initialized() -> bool:
+    """Whether the GPU has been chosen or used. If not, a `DeviceMesh` chooses this rank's own."""
+    return torch.cuda._initialized or account.peak > 0
+
+
 class SyncDebugMode:
     """`torch.cuda.set_sync_debug_mode`: 1 warns of each wait, and 2 makes it an error."""
 
@@ -135,7 +145,7 @@ _sync_debug = SyncDebugMode()
 FUNCTIONS: dict[str, Any] = {
     "_cuda_getDeviceCount": lambda: identity.device_count,
     "_cuda_getDevice": _lib.zmoe_current_index,
-    "_cuda_setDevice": exchange_device,
+    "_cuda_setDevice": _set_device,
     "_cuda_hasPrimaryContext": lambda index: True,
     "_cuda_canDeviceAccessPeer": lambda index, peer: index != peer,
     "_cuda_getArchFlags": lambda: None,

@@ -5,6 +5,7 @@ stream of its forward.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -135,3 +136,17 @@ def describe(stream_id: int, index: int) -> tuple[int, int, int]:
 def set_current(stream_id: int, device_index: int, device_type: int) -> None:
     _lib.zmoe_exchange_index(guard.compiled.ffi.NULL, device_index)
     _lib.zmoe_set_stream(stream_id)
+
+
+def in_order_with_default_stream(construct: Callable[..., None]) -> Callable[..., None]:
+    """Wraps DDP's constructor, which Lightning calls on a side stream with no wait before or after.
+
+    That is a race, but one that a script cannot mend, and it would stop strict mode before the first step.
+    """
+
+    def construct_in_order(*args: Any, **kwargs: Any) -> None:
+        machine.hold(current_name(), machine.mark(DEFAULT_STREAM))
+        construct(*args, **kwargs)
+        machine.hold(DEFAULT_STREAM, machine.mark(current_name()))
+
+    return construct_in_order

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from zmoe_lab.device.collectives import Collective, WatchedWork, unwatched
 
@@ -19,10 +19,24 @@ def start(call: Collective, group: dist.ProcessGroup, args: list[Any], kwargs: d
         return _exchange_lists(group, args[0][0], [args[1][0]] * group.size())
     if call.op == "reduce" and not call.operands()[1]:  # gloo would use this rank's input as scratch space
         args[0] = tree_map(Tensor.clone, args[0])
-    options = args[-1] if args else None
-    if hasattr(options, "reduceOp") and options.reduceOp == dist.ReduceOp.PREMUL_SUM:  # type: ignore[union-attr]
+    reduction = getattr(args[-1], "reduceOp", None) if args else None
+    if reduction is not None and reduction == dist.ReduceOp.AVG and not _has_fractions(args[0]):
+        args[-1].reduceOp = dist.ReduceOp.SUM
+        work = call.method(group, *args, **kwargs)
+        return WatchedWork(work, partial(_divide_integers, tree_leaves(args[0]), group.size()))
+    if reduction is not None and reduction == dist.ReduceOp.PREMUL_SUM:
         _multiply_first(call.op, args)
     return call.method(group, *args, **kwargs)
+
+
+def _has_fractions(tensors: Any) -> bool:
+    return all(tensor.is_floating_point() or tensor.is_complex() for tensor in tree_leaves(tensors))
+
+
+def _divide_integers(sums: list[Tensor], ranks: int) -> None:
+    """NCCL rounds their average towards zero. Lightning relies on it for its batch sizes."""
+    for total in sums:
+        total.div_(ranks, rounding_mode="trunc")
 
 
 def _is_uneven(outputs: Any) -> bool:
