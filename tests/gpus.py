@@ -12,6 +12,10 @@ import torch.distributed as dist
 
 import zmoe_lab as zl
 
+needs_virtual_cuda = pytest.mark.skipif(
+    bool(torch.version.cuda), reason="virtual CUDA needs torch's CPU build"
+)
+
 
 def needs(*packages):
     """For a test that `make test-gpu` may have to skip, since it installs nothing."""

@@ -11,6 +11,7 @@ from torch import nn
 import zmoe_lab as zl
 from tests.device.test_collectives import listening
 from tests.device.test_virtual_cuda import VIRTUAL
+from tests.gpus import needs_virtual_cuda
 from zmoe_lab.device import current
 from zmoe_lab.events import CollectiveTimed
 
@@ -23,6 +24,7 @@ CALLS = {
     "gather": lambda x: dist.gather(x, None if dist.get_rank() else [x + 0, x + 0], 0),
     "barrier": lambda x: dist.barrier(),
 }
+DEVICES = [pytest.param(None, id="lab"), pytest.param(VIRTUAL, id="virtual", marks=needs_virtual_cuda)]
 LATE_US = 50_000
 
 
@@ -61,7 +63,7 @@ def train_ddp(rows_of_rank_1, sleeper=None):
             optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("device", [None, VIRTUAL], ids=["lab", "virtual"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_rank_with_twice_the_work_is_waited_for(ranks, device):
     def last_step(rows):
         trace = ranks(2, device).run(train_ddp, rows).trace
@@ -81,7 +83,7 @@ def test_a_rank_with_twice_the_work_is_waited_for(ranks, device):
     assert busy[0] == pytest.approx(busy[1])  # so all of the extra time is waiting
 
 
-@pytest.mark.parametrize("device", [None, VIRTUAL], ids=["lab", "virtual"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_ddps_reductions_overlap_backward_and_end_before_the_update(ranks, device):
     trace = ranks(2, device).run(train_ddp, 1024).trace
     reductions, kernels, phases = (

@@ -5,7 +5,10 @@ import torch
 
 from tests.device.test_collectives import listening
 from tests.device.test_virtual_cuda import VIRTUAL, ones
+from tests.gpus import needs_virtual_cuda
 from zmoe_lab.events import HostWaited, Worked
+
+pytestmark = needs_virtual_cuda
 
 
 def races(*words):

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from tests.gpus import needs_virtual_cuda
 from tests.kernels import running_kernel
 from zmoe_lab import device
 
@@ -164,6 +165,7 @@ def test_a_failed_self_test_is_a_clear_error():
 
 
 @pytest.mark.exhaustive
+@needs_virtual_cuda
 def test_a_guard_that_does_not_fit_is_refused_and_crashes_only_a_child():
     script = """
         import pytest
@@ -204,7 +206,9 @@ assert x.grad.tolist() == [3] * 4 and signal.getsignal(signal.SIGINT) is signal.
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("name", "build"), [("virtual", "compiled"), ("lab", "no compiler")])
+@pytest.mark.parametrize(
+    ("name", "build"), [pytest.param("virtual", "compiled", marks=needs_virtual_cuda), ("lab", "no compiler")]
+)
 def test_the_other_guards_survive_errors_and_interrupts_too(name, build):
     subprocess.run([sys.executable, "-c", ERRORS_AND_INTERRUPTS, name, build], check=True, timeout=120)
 

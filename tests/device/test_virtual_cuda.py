@@ -16,9 +16,11 @@ from torch import nn
 from torch.nn import functional
 
 import zmoe_lab as zl
+from tests.gpus import needs_virtual_cuda
 from tests.peers import deepspeed_path
 from zmoe_lab import device
 
+pytestmark = needs_virtual_cuda
 VIRTUAL = zl.Lab(strict=True, cuda=True)
 
 

@@ -21,6 +21,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.gpus import needs_virtual_cuda
+
 pytestmark = pytest.mark.install
 
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -160,6 +162,7 @@ def test_without_a_compiler_cpu_adam_falls_back_and_says_so(installed):
     assert output.count("C code is not built") == 1
 
 
+@needs_virtual_cuda
 def test_virtual_cuda_needs_the_compiled_guard_that_a_wheel_carries(installed):
     code = "from zmoe_lab import device; print(device.select('virtual').device)"
     assert "cuda:0" in installed["wheel"].result()[0].run("python", "-c", code)

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 
 import zmoe_lab as zl
+from tests.gpus import needs_virtual_cuda
 
-pytestmark = pytest.mark.skipif(bool(torch.version.cuda), reason="virtual CUDA needs torch's CPU build")
+pytestmark = needs_virtual_cuda
 slow = pytest.mark.exhaustive
 SET_UP = """
 torch.cuda.set_device(rank)
@@ -65,6 +65,18 @@ def test_a_gpus_errors_come_with_their_line(script, command, options, source, li
     assert (code, line in printed, Path("report.html").exists()) == (1, True, True)
     assert line in message
     assert words in message.partition(", with ")[2]
+
+
+@slow
+def test_the_peak_includes_the_pass_that_ran_out_of_memory(script):
+    source = """
+def hoard(*_): return [torch.empty(10**5, dtype=torch.uint8, device="cuda") for _ in range(20)]
+model.module.head.register_forward_hook(hoard)
+"""
+    with pytest.raises(zl.RankError, match="OutOfMemoryError") as caught:
+        zl.run_script(script(SET_UP + source + LOGGED), device=zl.Lab(capacity=10**6))
+    in_use = re.search(r"with ([\d,]+) of", str(caught.value))[1]
+    assert caught.value.trace.memory["peak"].max() == int(in_use.replace(",", "")) > 900_000
 
 
 @slow
