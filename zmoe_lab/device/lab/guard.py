@@ -1,7 +1,7 @@
 """Hands torch the device guard of `csrc/guard/`, whose first comment says what a guard is.
 
 A C++ object begins with the address of its table of virtual methods. We copy the table of one of torch's own
-objects and replace some entries, whose order we read from the header that torch's wheel ships. That rests on
+objects and replace some entries, whose order we read from the header that torch ships. That rests on
 the C++ ABI of Linux and macOS. A mismatch would crash rather than raise, so `survives` tries it first.
 """
 
@@ -68,7 +68,6 @@ _GENERATOR_DEVICE = "_ZNK3c1013GeneratorImpl6deviceEv"
 _GET_CPU_ALLOCATOR = "_ZN3c1022GetDefaultCPUAllocatorEv"
 _GET_CUDA_HOOKS = "_ZN2at6detail12getCUDAHooksEv"
 
-_TORCH = Path(torch.__file__).parent
 _alive: list[object] = []  # torch keeps bare pointers to these
 _pinned_allocator = c_void_p()
 
@@ -162,9 +161,14 @@ def survives(trial: Callable[[], object]) -> bool:
     return alive
 
 
-def _library(name: str) -> ctypes.CDLL:
+def _path_of(library: str) -> Path:
+    """conda keeps torch's libraries and headers outside the Python package, and links to the libraries."""
     suffix = "dylib" if sys.platform == "darwin" else "so"
-    return ctypes.CDLL(str(_TORCH / "lib" / f"lib{name}.{suffix}"))
+    return (Path(torch.__file__).parent / "lib" / f"lib{library}.{suffix}").resolve()
+
+
+def _library(name: str) -> ctypes.CDLL:
+    return ctypes.CDLL(str(_path_of(name)))
 
 
 def _guard_registry() -> Any:
@@ -190,7 +194,8 @@ def _virtual_methods(headers: list[str]) -> list[str]:
     """The names in a class's table, from its base class's header and then its own."""
     names: list[str] = []
     for header in headers:
-        text = re.sub(r"/\*.*?\*/|//[^\n]*", "", (_TORCH / "include" / header).read_text(), flags=re.DOTALL)
+        text = (_path_of("c10").parents[1] / "include" / header).read_text(encoding="utf-8")
+        text = re.sub(r"/\*.*?\*/|//[^\n]*", "", text, flags=re.DOTALL)
         for name in re.findall(r"\bvirtual\b[^(]*?(~?\w+)\(", text):
             names += [name] * (2 if name.startswith("~") else 1)  # a destructor takes two entries
     return names
