@@ -193,12 +193,15 @@ failing.register_hook(lambda gradient: 1 / 0)
 with pytest.raises(ZeroDivisionError):
     failing.sum().backward()
 signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+def work_for(seconds):
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    while signal.getitimer(signal.ITIMER_REAL)[0]:
+        (x.view(2, 2).t() * 3).sum().backward()
+    time.sleep(1)  # if this ends, the interrupt was swallowed
+
 for attempt in range(500):
-    with pytest.raises(KeyboardInterrupt):
-        signal.setitimer(signal.ITIMER_REAL, 0.0002 + attempt * 3e-6)
-        while signal.getitimer(signal.ITIMER_REAL)[0]:
-            (x.view(2, 2).t() * 3).sum().backward()
-        time.sleep(1)  # if this ends, the interrupt was swallowed
+    pytest.raises(KeyboardInterrupt, work_for, 0.0002 + attempt * 3e-6)
 x.grad = None
 (x * 3).sum().backward()
 assert x.grad.tolist() == [3] * 4 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
