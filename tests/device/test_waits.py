@@ -61,6 +61,10 @@ NO_WAITS = [
     "x.to('cpu', non_blocking=True)",
     "host.to('lab', non_blocking=True)",
 ]
+if torch.__version__ >= "2.16":  # it fills where earlier releases upload the number
+    for line in ("x[0] = 5", "x[ids] = 5"):
+        del WAITS[line]
+        NO_WAITS.append(line)
 
 
 def run_as_cell(code, monkeypatch):
