@@ -12,7 +12,7 @@ from torch import nn
 import zmoe_lab as zl
 from tests.profiler.events import event
 from tests.tracing.runs import make_config, make_engine, train
-from zmoe_lab.device.observer import code_at
+from zmoe_lab.device.observer import call_site, code_at
 from zmoe_lab.tables.data import RunInfo
 from zmoe_lab.tracing.profiler import from_events
 
@@ -112,6 +112,74 @@ def test_the_dearest_wait_comes_first_and_trifles_share_a_note():
     assert (long.severity, small.severity) == ("note", "note")
     assert long.message.startswith("end.py:3 ")
     assert "at 2 sites, add up to 0.006 ms" in small.message
+
+
+def run_with(*waits, steps=8):
+    """Each wait is (site, phase, its steps, how many in each). Only rank 0 waits, 100 µs each time."""
+    syncs = [
+        {"rank": 0, "step": step, "site": site, "phase": phase, "duration_us": 100, "op": "synchronize"}
+        | {"by_engine": "deepspeed" in site}
+        for site, phase, when, times in waits
+        for step in [*when] * times
+    ]
+    rows = [{"rank": r, "step": step, "start_us": 0, "end_us": 1000} for r in (0, 1) for step in range(steps)]
+    tables = {"syncs": pd.DataFrame(syncs), "steps": pd.DataFrame(rows)}
+    return zl.Trace(RunInfo(clock="modelled", ranks=[0, 1]), tables)
+
+
+@pytest.mark.parametrize(
+    ("phase", "when", "times", "steps"),
+    [("", [5], 60, 8), ("", [8], 157, 8), ("", [1], 60, 1), ("forward", [1], 2, 8), ("forward", [1], 2, 2)],
+    ids=["a checkpoint", "after the loop", "after the only step", "DDP's rebuild", "in a run of two steps"],
+)
+def test_a_wait_in_one_step_or_after_the_loop_is_no_finding(phase, when, times, steps):
+    assert of_check(run_with(("a.py:1", phase, when, times), steps=steps), "syncs") == []
+
+
+def test_a_wait_in_some_steps_is_a_note_with_its_total():
+    (found,) = of_check(run_with(("a.py:1", "", [2, 4, 6], 60)), "syncs")
+    assert found.severity == "note"
+    assert "a.py:1 (in 3 of 8 steps). Over all 8 steps they take 18 ms of modelled time" in found.message
+    assert "a step" not in found.message
+
+
+def test_what_follows_the_loop_is_left_out_of_a_figure_per_step():
+    trace = run_with(("a.py:1", "forward", range(8), 2), ("a.py:1", "forward", [8], 90))
+    (found,) = of_check(trace, "syncs")
+    assert "2 times a step, in forward, on rank 0 only: 0.2 ms of modelled time, 20% of" in found.message
+
+
+def test_a_wait_after_each_step_counts_although_the_first_step_lacks_it():
+    (found,) = of_check(run_with(("a.py:1", "", range(1, 9), 5)), "syncs")
+    assert (found.severity, "5 times a step" in found.message) == ("warning", True)
+
+
+def test_steps_that_were_not_profiled_do_not_make_a_wait_rare():
+    trace = run_with(("a.py:1", "forward", range(3), 1))
+    kernels = pd.DataFrame({"rank": 0, "step": range(4), "issue_us": [5, 5, 5, -5]})  # the last precedes it
+    (found,) = of_check(zl.Trace(trace.info, trace.tables | {"kernels": kernels}), "syncs")
+    assert found.severity == "warning"
+
+
+@pytest.mark.parametrize(
+    ("site", "ending"),
+    [
+        ("/peers/deepspeed/runtime/zero/stage_1_and_2.py:1737", "The line belongs to DeepSpeed,"),
+        ("/venv/site-packages/transformers/masking_utils.py:291", "The line belongs to transformers,"),
+        ("/venv/site-packages/zmoe_lab/cases/routing.py:20", "Remove the call"),
+        ("/home/me/train.py:3", "Remove the call"),
+    ],
+)
+def test_only_a_line_that_the_user_can_change_gets_advice(site, ending):
+    (found,) = of_check(run_with((site, "backward", range(8), 1)), "syncs")
+    assert ending in found.message
+    assert ("Remove" in found.message) != ("belongs to" in found.message)
+
+
+def test_deepspeeds_accelerator_only_passes_a_wait_on():
+    scope = {"call_site": call_site}
+    exec(compile("def synchronize(): return call_site()", "/x/deepspeed/accelerator/cuda.py", "exec"), scope)
+    assert code_at(scope["synchronize"]()).startswith("assert code_at(")
 
 
 def test_the_real_profiles(shared_data):

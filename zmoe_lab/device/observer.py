@@ -57,7 +57,7 @@ def _is_plumbing(path: str) -> bool:
         path.startswith((*_PLUMBING, "<frozen "))
         or (path.startswith(_PYTHON) and not _INSTALLED.search(path))
         or os.path.basename(path) == "typing_extensions.py"
-        or os.path.join("deepspeed", "comm", "") in path
+        or any(os.path.join("deepspeed", name, "") in path for name in ("comm", "accelerator"))
     )
 
 

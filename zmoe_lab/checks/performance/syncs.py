@@ -8,12 +8,13 @@ from zmoe_lab.checks.finding import Finding, Findings, Severity, finding_at, nam
 from zmoe_lab.checks.requirements import NotCheckedError, need
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.tables.evidence import Evidence
-from zmoe_lab.tables.words import count
+from zmoe_lab.tables.words import count, name_ranks
 
 _MOST_SITES = 5
 # Shares of the step. They apply to measured time only: a modelled wait on a toy model stands for a long one.
 _TRIFLE, _LONG = 0.01, 0.1
 _OUR_LINE = r"(?:^|[/\\])zmoe_lab[/\\]"
+_INSTALLED = re.compile(r".*(?:site|dist)-packages[/\\](\w+)")
 _PROFILER_LINE = r"torch[/\\](?:autograd|profiler)[/\\]profiler\.py"  # it waits for the device as it stops
 _SHAPE_FROM_VALUES = re.compile("nonzero|unique|masked_select|bincount|repeat_interleave")
 
@@ -31,19 +32,60 @@ def check(evidence: Evidence) -> Findings:
     measured = trace.info.clock == "measured"
     lines: list[tuple[pd.DataFrame, Finding]] = []
     minor: list[pd.DataFrame] = []
-    for own in _by_cost(rows[suspect]):
-        # A wait in only one step of many is set-up work, such as DDP's rebuilding of its buckets.
-        once = own["step"].nunique() == 1 and trace.kernels["step"].nunique() > 2 and not own["ours"].any()
-        if once or (measured and _share(trace, own) < _TRIFLE) or len(lines) == _MOST_SITES:
+    steps = _watched_steps(trace)
+    regular, occasional = _by_regularity(rows[suspect], steps)
+    # The user can change only their own lines, so a library's must not crowd those out.
+    for own in sorted(regular, key=lambda own: bool(_library(own))):
+        if (measured and _share(trace, own) < _TRIFLE) or len(lines) == _MOST_SITES:
             minor.append(own)
         else:
             lines.append((own, _in_a_pass(trace, own)))
     if measured:
-        long = [own for own in _by_cost(rows[~suspect & ~rows["by_engine"]]) if _share(trace, own) >= _LONG]
-        lines += [(own, _between_passes(trace, own)) for own in long]
+        regular, others = _by_regularity(rows[~suspect & ~rows["by_engine"]], steps)
+        lines += [(own, _between_passes(trace, own)) for own in regular if _share(trace, own) >= _LONG]
+        occasional += [own for own in others if _share(trace, own) >= _LONG]
     yield from (finding for own, finding in sorted(lines, key=lambda line: -line[0]["duration_us"].sum()))
     if minor:
         yield _the_rest(trace, minor)
+    # A wait in a single step is set-up work, such as DDP's rebuilding of its buckets, or a checkpoint.
+    occasional = [
+        own for own in occasional if own["step"].nunique() > 1 or (measured and _share(trace, own) >= _LONG)
+    ]
+    if occasional:
+        yield _now_and_then(trace, occasional, len(steps))
+
+
+def _watched_steps(trace: TraceData) -> list[int]:
+    """The finished steps whose waits were recorded. On a real GPU, only some steps are profiled."""
+    finished = trace.steps.loc[~trace.steps["unfinished"], ["rank", "step", "start_us", "end_us"]]
+    last = trace.kernels.groupby(["rank", "step"], as_index=False)["issue_us"].max()
+    busy = finished.merge(last, on=["rank", "step"]).query("issue_us >= start_us")
+    rows = next((rows for rows in (busy, finished) if len(rows)), trace.syncs)
+    return sorted(set(rows["step"]))
+
+
+def _by_regularity(rows: pd.DataFrame, steps: list[int]) -> tuple[list[pd.DataFrame], list[pd.DataFrame]]:
+    """The rows within `steps` of each site that waits in every step, and of each that waits only in some.
+
+    The first step may lack the wait, since a line after the optimizer's step counts towards the next one.
+    """
+    regular: list[pd.DataFrame] = []
+    occasional: list[pd.DataFrame] = []
+    for own in _by_cost(rows):
+        found = set(own["step"])
+        if len(inside := own[own["step"].isin(steps)]):
+            always = found >= set(steps[1:]) and len(found) >= min(2, len(steps))
+            (regular if always else occasional).append(inside)
+    return regular, occasional
+
+
+def _library(rows: pd.DataFrame) -> str:
+    """The name of the library that the site lies in, or "" if the line is the user's or ours."""
+    row = rows.iloc[0]
+    if row["by_engine"] and not row["ours"]:
+        return "DeepSpeed"
+    installed = _INSTALLED.match(row["site"])
+    return installed[1] if installed and installed[1] != "zmoe_lab" else ""
 
 
 def _suspects(trace: TraceData, rows: pd.DataFrame) -> pd.Series:
@@ -91,6 +133,8 @@ def _what(trace: TraceData, rows: pd.DataFrame) -> str:
     code = f" (`{row['code']}`)" if row["code"] else ""
     phases = name_some(phase for phase in rows["phase"].unique() if phase)
     when = f"{count(round(len(rows) / len(_per_step(rows))), 'time')} a step" + (phases and f", in {phases}")
+    if set(rows["rank"]) < set(trace.info.ranks):
+        when += f", on {name_ranks(rows['rank'])} only"
     return f"{row['site']}{code} makes the host wait for the device {when}: {_cost(trace, rows)}."
 
 
@@ -99,6 +143,11 @@ def _in_a_pass(trace: TraceData, rows: pd.DataFrame) -> Finding:
     severity: Severity = "note" if rows["ours"].all() else "warning"
     if severity == "note":
         message += "This wait is the engine's own, and the price of a setting such as `drop_tokens=False`."
+    elif library := _library(rows):
+        message += (
+            f"The line belongs to {library}, not to your script, and the library may need the wait. A "
+            "setting or another release may avoid it."
+        )
     else:
         message += _advice(trace, rows.nlargest(1, "duration_us").iloc[0])
     return finding_at(rows, "syncs", severity, message, "sync_timeline")
@@ -118,6 +167,21 @@ def _the_rest(trace: TraceData, sites: list[pd.DataFrame]) -> Finding:
         f"Smaller waits, at {count(len(sites), 'site')}, add up to {_cost(trace, rows)}: "
         f"{name_some(rows['site'].unique())}. `trace.syncs` lists them. Even a short wait keeps the host "
         "from running ahead of the device."
+    )
+    return finding_at(rows, "syncs", "note", message, "sync_timeline")
+
+
+def _now_and_then(trace: TraceData, sites: list[pd.DataFrame], steps: int) -> Finding:
+    rows = pd.concat(sites)
+    places = name_some(
+        f"{own['site'].iloc[0]} (in {own['step'].nunique()} of {steps} steps)" for own in sites
+    )
+    totals_ms = rows.groupby("rank")["duration_us"].sum() / 1000
+    modelled = " of modelled time" if trace.info.clock == "modelled" else ""
+    message = (
+        f"Some waits do not come in every step: {places}. Over all {steps} steps they take "
+        f"{totals_ms.max():.3g} ms{modelled} on rank {totals_ms.idxmax()}"
+        f"{', and no more on any other' * (len(totals_ms) > 1)}. `trace.syncs` lists them."
     )
     return finding_at(rows, "syncs", "note", message, "sync_timeline")
 

@@ -6,7 +6,9 @@ from typing import Any
 from zmoe_lab.tracing.profiler.spans import Span
 
 _PYTHON_FRAME = re.compile(r"(?P<path>.+)\((?P<line>[0-9]+)\): (?P<function>.+)")
-_PLUMBING = re.compile(r"(^|[/\\])(torch[/\\]|zmoe_lab[/\\](device|tracing)[/\\]|typing_extensions\.py)")
+_PLUMBING = re.compile(
+    r"(^|[/\\])((torch|zmoe_lab[/\\](device|tracing)|deepspeed[/\\]accelerator)[/\\]|typing_extensions\.py)"
+)
 _BACKWARD_NODE = "autograd::engine::evaluate_function"
 _PROFILER = re.compile(r"(^|[/\\])torch[/\\](autograd|profiler)[/\\]profiler\.py")
 _ENGINE = re.compile(r"(^|[/\\])(deepspeed|zmoe_lab[/\\](engine|zero|moe|optim|comm))[/\\]")
