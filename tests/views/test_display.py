@@ -12,7 +12,7 @@ from IPython.core.formatters import DisplayFormatter
 from tests.views.reading import every_view, texts
 from tests.views.synthetic import GATE, synthetic
 from zmoe_lab import views
-from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.views.catalog import VIEWS
 
 HOSTILE = '<script>"$x_1$\\frac{'
@@ -149,3 +149,17 @@ def test_names_stay_text(tmp_path):
     assert "script" not in [tag for tag, _ in page.tags]
     assert any(HOSTILE in attributes.get("alt", "") for _, attributes in page.tags)
     assert "<script>" not in views.dashboard(trace)._summary.value
+
+
+@pytest.mark.parametrize(
+    ("source", "stage", "clock", "run"),
+    [("ddp", 0, "modelled", "DDP"), ("fsdp2", 3, "measured", "FSDP2"), ("zmoe_lab", 0, "modelled", "ZeRO-0")],
+)
+def test_the_report_says_what_ran_and_whether_the_gpus_were_real(tmp_path, source, stage, clock, run):
+    info = RunInfo(source, device="cuda", hardware="a100", clock=clock, stage=stage)
+    views.to_html(TraceData(info), tmp_path / "report.html")
+    header, _, rest = (tmp_path / "report.html").read_text().partition("<nav>")
+    assert (
+        ("virtual GPUs" in header) == ("modelled, on the profile “a100”" in header) == (clock == "modelled")
+    )
+    assert f"· {run}, 0 steps" in rest

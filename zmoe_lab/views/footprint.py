@@ -8,7 +8,7 @@ from zmoe_lab.tables.evidence import rank_list
 from zmoe_lab.views import style
 from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.plot import Plot, span
-from zmoe_lab.views.selection import Selection, select, where
+from zmoe_lab.views.selection import Selection, select, sharding_of, where
 from zmoe_lab.views.sheet import LEFT, RIGHT, TOP, Sheet
 from zmoe_lab.views.style import GREY, INK, MEMORY, MUTED, size, tint
 from zmoe_lab.zero import formulas
@@ -160,7 +160,7 @@ def _explain(at: Selection) -> str:
     cut = ("nothing", "optimizer state", "optimizer state and gradients", "all three kinds")[
         min(3, info.stage or 0)
     ]
-    text = f"Rank {at.rank} works with {mine.numel.sum():,} weights. ZeRO-{info.stage} shards {cut}."
+    text = f"Rank {at.rank} works with {mine.numel.sum():,} weights. {sharding_of(info)} shards {cut}."
     text += " The formula assumes Adam's two moments, and leaves out activations, buffers and padding."
     if info.source != "zmoe_lab":
         return text + " It describes zmoe_lab's engine; another may keep other copies."

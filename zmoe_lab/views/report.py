@@ -1,10 +1,11 @@
 """A trace as one HTML file that needs no network, no kernel and no script."""
 
 import os
+from html import escape
 
 from zmoe_lab import atomic
 from zmoe_lab.checks import diagnose
-from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.views.catalog import VIEWS
 from zmoe_lab.views.findings import finding_html, place_of, summary_html
 from zmoe_lab.views.picture import WIDTH, Picture, image_html
@@ -36,13 +37,25 @@ def _image(picture: Picture) -> str:
     return image_html(picture.png(), picture.headline)
 
 
+def _device_html(info: RunInfo) -> str:
+    """A report is passed on to people who did not see the run, and who would take its times for a GPU's."""
+    if info.clock != "modelled" or info.device == "cpu":
+        return ""
+    device = "virtual GPUs" if info.device == "cuda" else "the virtual device <code>lab</code>"
+    profile = f", on the profile “{escape(info.hardware)}”" if info.hardware else ""
+    return (
+        f"<p><b>This run used {device}, not real hardware.</b> Values and bytes are real. All times are "
+        f"modelled{profile}.</p>"
+    )
+
+
 def to_html(trace: TraceData, path: str | os.PathLike[str]) -> None:
     """Write the findings, each with the picture that shows it, and every view at the last step."""
     trace = as_trace(trace)
     report = diagnose(trace)
     links = "".join(f'<a href="#{name}">{view.title}</a> ' for name, view in VIEWS.items())
-    parts = [_PAGE, f'<nav><a href="#findings">Findings</a> {links}</nav>', '<h2 id="findings">Findings</h2>']
-    parts.append(summary_html(trace, report))
+    parts = [_PAGE, _device_html(trace.info), f'<nav><a href="#findings">Findings</a> {links}</nav>']
+    parts += ['<h2 id="findings">Findings</h2>', summary_html(trace, report)]
     for index, finding in enumerate(report.findings):
         evidence = ""
         if place := place_of(finding, trace):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from zmoe_lab.tables.data import TraceData
+from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.tables.words import count
 from zmoe_lab.views.picture import Picture
 from zmoe_lab.views.sheet import LEFT, RIGHT, Sheet
@@ -130,14 +130,20 @@ _SOURCES = {
 }
 
 
+def sharding_of(info: RunInfo) -> str:
+    """What decides how the run is sharded. PyTorch's wrappers have a `stage` only for the memory formula."""
+    return _SOURCES[info.source] if info.source in ("pytorch", "ddp", "fsdp2") else f"ZeRO-{info.stage}"
+
+
 def describe(trace: TraceData) -> str:
     """The run in a few words."""
     info = trace.info
     held, world = len(ranks_of(trace)), info.world_size or 0
+    source = _SOURCES.get(info.source, "").format(info.source_version)
     parts = [
-        _SOURCES.get(info.source, "").format(info.source_version),
+        source,
         (f"{held} of {world} ranks" if held < world else count(held, "rank")) if held else "",
-        f"ZeRO-{info.stage}" if info.stage is not None else "",
+        sharding_of(info) if info.stage is not None and sharding_of(info) != source else "",
         f"ep={info.ep_size}" if info.ep_size else "",
         "offload" if info.offload_optimizer else "",
         info.dtype.removeprefix("torch."),
