@@ -97,7 +97,8 @@ def _exception(outcome: Raised, state: RankState, states: list[RankState]) -> Ra
     with suppress(Exception):  # its class may be unknown here, or want other arguments
         exception = pickle.loads(first.exception or b"")
     remote = _with_cell_names(first.traceback)
-    message = f"rank {rank}{also} raised {first.kind}: {first.text}\n\nOn rank {rank}:\n{remote}"
+    earlier = first.earlier and f"\n{first.earlier}"
+    message = f"rank {rank}{also} raised {first.kind}: {first.text}{earlier}\n\nOn rank {rank}:\n{remote}"
     return RankError(message.rstrip(), rank, remote, exception)
 
 

@@ -78,6 +78,7 @@ class Raised:
     time: float  # on the monotonic clock, which the processes of a machine share
     exception: bytes | None  # None if it cannot be pickled
     idle_us: float
+    earlier: str = ""  # a sentence on the error that was being handled, if there was one
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ from zmoe_lab.ranks.messages import (
 )
 from zmoe_lab.ranks.pickling import dumps
 from zmoe_lab.tracing.assembly import outbox
+from zmoe_lab.tracing.errors import earlier_error
 from zmoe_lab.tracing.live.stacks import collector_paused
 
 _HERE = os.path.dirname(__file__)
@@ -253,7 +254,8 @@ def _describe(error: BaseException) -> Raised:
         exception = dumps(error)
     except Exception:
         exception = None
-    return Raised(type(error).__name__, str(error), text, when, exception, device.current().idle_us())
+    idle_us = device.current().idle_us()
+    return Raised(type(error).__name__, str(error), text, when, exception, idle_us, earlier_error(error))
 
 
 def _readable_traceback(error: BaseException) -> str:

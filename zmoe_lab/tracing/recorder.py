@@ -6,7 +6,7 @@ import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,7 @@ from zmoe_lab.tables.schema import dtype_name, rank_text
 from zmoe_lab.tracing.assembly import outbox
 from zmoe_lab.tracing.assembly.builder import RankLog
 from zmoe_lab.tracing.assembly.chunk import MAX_ROWS, Chunk, StepRows
+from zmoe_lab.tracing.errors import error_text
 from zmoe_lab.tracing.gpu_times import PROFILED_STEPS, GpuTimes
 from zmoe_lab.tracing.probes.arrivals import ArrivalProbe, modules_of
 from zmoe_lab.tracing.probes.autograd import AutogradProbe
@@ -282,8 +283,11 @@ class Recorder:
                 return
             stuck = threading.current_thread() is not self._thread or bool(self.timeline.phase)
             how = "raised" if isinstance(error, Exception) else "interrupted" if error or stuck else "stopped"
-            text = f"{type(error).__name__}: {error}"[:2000] if error else ""
+            text = error_text(error) if error else ""
             ending = {"micro": self.timeline.micro, "phase": self.timeline.phase, "how": how, "error": text}
+            if threading.current_thread() is self._thread:  # or else the state may be changing meanwhile
+                with suppress(Exception):  # after an error, the engine may be in no state to be read
+                    self.timeline.read_last_memory(failed=isinstance(error, Exception))
             self._detach()
             outbox.stops.remove(self.stop)
             try:

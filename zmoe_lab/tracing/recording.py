@@ -15,6 +15,7 @@ from zmoe_lab.tracing.assembly import outbox
 from zmoe_lab.tracing.assembly.builder import merge
 from zmoe_lab.tracing.assembly.chunk import Row, StepRows
 from zmoe_lab.tracing.data import PathLike, Trace
+from zmoe_lab.tracing.errors import error_text
 from zmoe_lab.tracing.live import sigterm
 from zmoe_lab.tracing.live.place import PlaceTracker
 from zmoe_lab.tracing.live.writer import LiveWriter, prepare
@@ -121,7 +122,7 @@ class Recording(Trace):
 
 def _ending(error: BaseException, tracker: PlaceTracker) -> Row:
     how = "raised" if isinstance(error, Exception) else "interrupted"
-    return {"how": how, "error": f"{type(error).__name__}: {error}"[:2000], **tracker.now(error)}
+    return {"how": how, "error": error_text(error), **tracker.now(error)}
 
 
 def trace(

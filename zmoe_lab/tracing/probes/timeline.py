@@ -42,6 +42,7 @@ class TimelineProbe:
         self._origin_us = accelerator.origin_us()
         # There the host cannot know the device's times. They stay NaN, unless the profiler has seen them.
         self._on_gpu = is_real_gpu(accelerator)
+        self._highest: int | None = None  # of the peaks that have been read
         self.micro = 0
         self.phase = ""
         self._phase_row: Row = {}
@@ -108,8 +109,21 @@ class TimelineProbe:
         self._memory(f"after {event.phase}")
         self.phase, self._bucket = "", None
 
+    def read_last_memory(self, failed: bool) -> None:
+        """As the recording ends. A phase that ran out of memory has had no reading since it began."""
+        if self._highest is None:  # no phase has begun, or the device keeps no peak
+            return
+        peak = self._accelerator.take_peak_bytes()
+        if peak is not None and (failed or peak > self._highest):
+            self._add_memory("end", peak)
+
     def _memory(self, moment: str) -> None:
-        live, peak = self._accelerator.allocated_bytes(), self._accelerator.take_peak_bytes()
+        self._add_memory(moment, self._accelerator.take_peak_bytes())
+
+    def _add_memory(self, moment: str, peak: int | None) -> None:
+        live = self._accelerator.allocated_bytes()
+        if live is not None:
+            self._highest = max(self._highest or 0, peak or live)
         for place, held in self._read_memory().items():
             state = {kind: held.get(kind, 0) for kind in MEMORY_KINDS if kind != "activations"}
             row = self._add("memory", moment=moment, time_us=self.now(), place=place, activations=-1, peak=-1)
