@@ -44,6 +44,10 @@ def failure(name, source, *words, marks=slow):
     ("source", "words"),
     [
         failure("before training", "{}['lr']", "`{}['lr']`", "KeyError: 'lr'", marks=()),
+        failure(
+            "a teardown that fails too", "try: {}['lr']\nfinally: 1 / 0",
+            "ZeroDivisionError", "The first error, at ", "was KeyError: 'lr'",
+        ),
         failure("a syntax error", "for", "SyntaxError"),
         failure("in the first pass", DDP + "model(torch.ones(3))", "forward phase", "self.head(self.body(x)"),
         failure(
@@ -112,6 +116,27 @@ def test_a_failure_carries_the_steps_before_it(script):
 def test_a_script_that_trains_nothing_gets_no_clean_bill(script, command, source):
     code, printed = command(f"--device cpu {script(source)}")
     assert (code, "no training was checked" in printed, "Errors: 0" in printed) == (2, True, False)
+
+
+@slow
+def test_updates_by_hand_are_named_and_stopped(script, command):
+    source = """
+        model = Net()
+        for _ in range(5): step(model)  # these change no weight, so they are no steps
+        for _ in range(50):
+            step(model)
+            for one in model.parameters(): one.data.add_(one.grad, alpha=-0.01)
+            print("updated")
+    """
+    code, printed = command(f"--device cpu --steps 3 {script(source)}")
+    assert (code, printed.count("updated")) == (2, 3)
+    assert ("changed the weights by hand" in printed, "some argument" in printed) == (True, False)
+
+
+@slow
+def test_backward_with_no_step_is_not_blamed_on_an_argument(script, command):
+    _, printed = command(f"--device cpu {script('model = Net(); unused = adam(model); step(model)')}")
+    assert ("`optimizer.step()` never followed" in printed, "some argument" in printed) == (True, False)
 
 
 def test_run_script_says_so_too(script):

@@ -78,6 +78,15 @@ CASES = [
         "a copy for averaging",
         "model = Net(); optimizer = adam(model); pair = nn.ModuleList([model, Net()])" + LOOP,
     ),
+    *(
+        case(
+            f"the dummy step of a distributed checkpoint, {name}",
+            "from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict\n"
+            f"model = Net(); optimizer = adam(model); {before}get_optimizer_state_dict(model, optimizer)"
+            + LOOP,
+        )
+        for name, before in (("at the start", ""), ("after a trial pass", "model(batch()); "))
+    ),
     case("a model in eval mode", "model = Net().eval(); optimizer = adam(model)" + LOOP),
     case(
         "a compiled model",

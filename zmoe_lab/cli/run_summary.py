@@ -4,6 +4,8 @@ import os
 import sys
 import textwrap
 
+import pandas as pd
+
 from zmoe_lab.device import Lab
 from zmoe_lab.device.observer import is_library
 from zmoe_lab.scripts.progress import Progress
@@ -13,6 +15,7 @@ from zmoe_lab.tracing import Trace
 from zmoe_lab.views.style import duration, size
 
 _MOST_WAITS = 8
+_NEGLIGIBLE = 0.01  # of the peak
 _LABEL = 12  # columns
 _FRAMEWORKS = {
     "pytorch": "plain PyTorch",
@@ -96,12 +99,23 @@ def _memory(trace: Trace) -> list[str]:
         most = rows[[*MEMORY_KINDS, "peak"]].max()
         kinds = ", ".join(f"{kind} {size(most[kind])}" for kind in MEMORY_KINDS if most[kind] > 0)
         text = f"peak {size(most['peak'])} (at most: {kinds})" if most["peak"] >= 0 else kinds
-        alike.setdefault(text, []).append(int(str(rank)))
-    return [f"{name_ranks(ranks)}: {text}" for text, ranks in alike.items()]
+        alike.setdefault(text + _rest_of_peak(rows), []).append(int(str(rank)))
+    return [line for text, ranks in alike.items() for line in f"{name_ranks(ranks)}: {text}".splitlines()]
+
+
+def _rest_of_peak(rows: pd.DataFrame) -> str:
+    """The kinds are read around each phase, so they miss what is allocated and freed within one."""
+    top = rows.nlargest(1, "peak").iloc[0]
+    rest = top["peak"] - rows[list(MEMORY_KINDS)].max().clip(lower=0).sum()
+    if rest <= _NEGLIGIBLE * max(top["peak"], 0):
+        return ""
+    inside = top["phase"] and not top["moment"].startswith("before")
+    when = f"the {top['phase']} phase" if inside else "the time between phases"
+    return f"\n  The other {size(rest)} were temporary tensors and buffers, in {when}."
 
 
 def _waits(trace: Trace, folder: str) -> list[str]:
-    rows, ranks = trace.syncs, len(trace.info.ranks)
+    rows = trace.syncs
     if rows.empty:
         return ["None."] if len(trace.kernels) and len(trace.steps) else []
     sites = rows.groupby("site").agg(times=("op", "size"), us=("duration_us", "sum"), code=("code", "first"))
@@ -110,10 +124,12 @@ def _waits(trace: Trace, folder: str) -> list[str]:
     width = max(len(_short(site, folder)) for site in shown.index)
     lines = ["in the whole trace, for each rank:"]
     for site, times, total_us, code in shown.itertuples():
-        cost = f"{round(times / ranks, 1):>4g} × {duration(total_us / times):>8}"
-        lines.append(
-            f"{cost}  {_short(site, folder):<{width}}  {textwrap.shorten(code, 60, placeholder=' …')}"
-        )
+        by_rank = rows.loc[rows["site"] == site, "rank"].value_counts()
+        counts = "-".join(map(str, sorted({by_rank.min(), by_rank.max()})))
+        only = f"  ({name_ranks(by_rank.index)} only)" if len(by_rank) < len(trace.info.ranks) else ""
+        cost = f"{counts:>5} × {duration(total_us / times):>8}"
+        text = textwrap.shorten(code, 60, placeholder=" …")
+        lines.append(f"{cost}  {_short(site, folder):<{width}}  {text}{only}")
     if len(sites) > len(shown):
         lines.append(f"and {count(len(sites) - len(shown), 'more line')}, which `trace.syncs` lists")
     return lines

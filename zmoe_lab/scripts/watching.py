@@ -25,9 +25,11 @@ from torch.optim.optimizer import (
 
 from zmoe_lab.comm import launchers
 from zmoe_lab.device.observer import code_at
+from zmoe_lab.scripts.hand_updates import HandUpdates
 from zmoe_lab.scripts.progress import Progress
 from zmoe_lab.tracing.assembly import outbox
 from zmoe_lab.tracing.assembly.chunk import Chunk
+from zmoe_lab.tracing.errors import error_text
 from zmoe_lab.tracing.live import stacks
 from zmoe_lab.tracing.outermost_calls import OutermostCalls
 from zmoe_lab.tracing.peaks import with_own_peaks
@@ -35,6 +37,7 @@ from zmoe_lab.tracing.probes.wrapping import wrap
 from zmoe_lab.tracing.recorder import Recorder
 from zmoe_lab.tracing.recording import DEFAULT_MAX_BYTES, Recording
 from zmoe_lab.tracing.sources import search, source_for
+from zmoe_lab.tracing.sources.pytorch.update import is_dummy_step
 from zmoe_lab.tracing.sources.pytorch.window import tensors_of
 
 _PATIENCE = 3  # steps of another optimizer, before the traced one is taken for a leftover
@@ -73,6 +76,7 @@ class Watcher:
 
         self._calls = OutermostCalls(self._on_call)
         self._calls.start()
+        self._by_hand = HandUpdates(self._before_bare_backward)
         wrap(Optimizer, "__init__", self._around_new_optimizer, [])
         register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
         register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
@@ -81,6 +85,14 @@ class Watcher:
     def _around_new_optimizer(self, init: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         init(*args, **kwargs)
         self._optimizers.append(weakref.ref(args[0]))
+        self._by_hand.stop()
+
+    def _before_bare_backward(self) -> None:
+        """The script has no optimizer so far. If it changes the weights itself, those are its steps."""
+        updates = self._by_hand.count(self._last_called())
+        self.progress.ran_backward, self.progress.by_hand = True, updates > 0
+        if self._steps and updates >= self._steps:
+            self._stop_script()
 
     def _on_call(self, module: nn.Module) -> None:
         if not any(one.requires_grad for one in nn.Module.parameters(module)):
@@ -99,7 +111,7 @@ class Watcher:
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Lightning's first forward pass runs inside this step, and a compiled one was not seen at all."""
-        if self.progress.ended or self.steps_traced:
+        if self.progress.ended or self.steps_traced or is_dummy_step():
             return
         if self._running:
             traced = self._running.target.optimizer
@@ -110,6 +122,8 @@ class Watcher:
         self._settled = self._running is not None
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if is_dummy_step():
+            return
         self._steps_of[id(optimizer)] += 1
         if self._running:
             return self._note_other(optimizer, self._running)
@@ -153,6 +167,7 @@ class Watcher:
             self._send(self.progress)
 
     def _begin(self, target: search.Target, state: object) -> None:
+        self._by_hand.stop()
         recorder = Recorder(with_own_peaks(source_for(target.model(), target.optimizer)), DEFAULT_MAX_BYTES)
         # Processes that have not joined each other all take themselves for rank 0, so only one may save.
         folder = self._folder if recorder.rank == self.progress.rank else None
@@ -196,6 +211,7 @@ class Watcher:
         self.progress.ended = True
         main = threading.main_thread()
         if self._running:
+            self.progress.ran_backward = bool(self._running.recorder.autograd.passes)
             with suppress(Exception):  # the script's own error is the one to report
                 self._running.recording.__exit__(type(error), error, None)
         elif error or threading.current_thread() is not main:
@@ -205,7 +221,7 @@ class Watcher:
             site = stacks.user_site(stack)
             self.progress.ending = {
                 "how": "raised" if isinstance(error, Exception) else "interrupted",
-                "error": f"{type(error).__name__}: {error}"[:2000] if error else "",
+                "error": error_text(error) if error else "",
                 "site": site,
                 "code": code_at(site),
             }

@@ -1,6 +1,8 @@
 """Follow a loop from its last backward pass to the end of the optimizer's step."""
 
 import math
+import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +18,15 @@ from zmoe_lab.tracing.sources.patching import Patches
 from zmoe_lab.tracing.sources.pytorch.clipping import ClipWatcher
 from zmoe_lab.tracing.sources.pytorch.scaler import ScalerWatcher
 from zmoe_lab.tracing.sources.pytorch.window import Window, tensors_of
+
+
+def is_dummy_step() -> bool:
+    """Whether torch.distributed.checkpoint is stepping an optimizer, only so that it creates its state.
+
+    The gradients and the learning rate are zero in that step, so it is no training.
+    """
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in frames)
 
 
 class UpdateWatcher:
@@ -91,6 +102,8 @@ class UpdateWatcher:
         return result
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_dummy_step():
+            return None
         self._depth += 1
         if self._depth > 1:
             return None
@@ -163,7 +176,7 @@ class UpdateWatcher:
             self._end_update()
 
     def _after_any_step(self, optimizer: Optimizer, *_: object) -> None:
-        if optimizer is not self._optimizer and not self._depth:
+        if optimizer is not self._optimizer and not self._depth and not is_dummy_step():
             self._stepped_elsewhere |= set(map(id, tensors_of(optimizer)))
             self._window.mark_spent()
             self._clip.early_limit = 0.0
