@@ -131,6 +131,8 @@ def test_a_mistake_leads_the_report(traces, key):
     leading = report.findings[0]
     assert (leading.check, leading.severity) == (check, severity), report
     assert words in leading.message, report
+    if check == "norm":  # these loops have no engine to speak of
+        assert leading.message.startswith("The run computes a gradient norm of "), report
     assert len(report.errors) == (severity == "error"), report
 
 

@@ -26,7 +26,7 @@ def check(evidence: Evidence) -> Findings:
         seen = updates[~np.isfinite(updates["reduced"])]
         where = f" (in {name_some(evidence.names[seen['tensor']])})" if len(seen) else ""
         norm = bad["reported"].iloc[0]
-        claim = f", and the engine reported a norm of {norm:.4g}" if np.isfinite(norm) else ""
+        claim = f", and the run computed a norm of {norm:.4g}" if np.isfinite(norm) else ""
         message = (
             f"The reduced gradient is not finite on {name_ranks(bad['rank'])}{where}, yet the step was not "
             f"skipped{claim}. Test for this in every precision, bf16 and fp32 included, and skip on all "

@@ -1,4 +1,4 @@
-"""The engine's norm counts every element of the model once, and is the same on all ranks."""
+"""The gradient norm counts every element of the model once, and is the same on all ranks."""
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,7 @@ def check(evidence: Evidence) -> Findings:
     rows = rows.assign(used=rows["claimed"].fillna(implied))
     rows = rows[rows["used"].notna()]
     if rows.empty:
-        why = "No step has both a finite gradient and a norm that the engine reported or clipped by."
+        why = "No step has both a finite gradient and a norm that the run computed or clipped by."
         raise NotCheckedError(trace.info.lacks.get("updates", why))
     slack = tolerance * rows["true"] + 2e-6 * rows["reported"].isna() + gradient_rounding(trace.info).absolute
     # Below this, the square of an element underflows in float32.
@@ -40,7 +40,7 @@ def check(evidence: Evidence) -> Findings:
         bad = earliest(rows[rows["scaled"]])
         row = bad.iloc[0]
         message = (
-            f"The engine reports a gradient norm of {row['reported']:.4g}, which is the true "
+            f"The run computes a gradient norm of {row['reported']:.4g}, which is the true "
             f"{row['true']:.4g} times the loss scale. Divide it by that scale before you log it or act on it."
         )
         yield finding_at(bad, "norm", "warning", message, "norm_averaging")
@@ -54,8 +54,8 @@ def _describe(now: pd.DataFrame, tolerance: float) -> str:
             f"The ranks disagree on the gradient norm: from {low:.4g} to {high:.4g}{unscaled or ','} where "
             f"the truth is {true:.4g}. "
         )
-    verb = "reports" if now["reported"].notna().all() else "clips by"
-    return f"The engine {verb} a gradient norm of {high:.4g}{unscaled} where the truth is {true:.4g}. "
+    verb = "computes" if now["reported"].notna().all() else "clips by"
+    return f"The run {verb} a gradient norm of {high:.4g}{unscaled} where the truth is {true:.4g}. "
 
 
 def _effect(now: pd.DataFrame, tolerance: float) -> str:
