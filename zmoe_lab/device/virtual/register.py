@@ -67,13 +67,11 @@ def _fill_torch_cuda() -> None:
         _replace(module, Stream=streams.VirtualStream, Event=streams.VirtualEvent)
     for module in (torch.cuda, torch.cuda.memory):
         _replace(module, mem_get_info=runtime.memory_info, is_initialized=runtime.is_initialized)
-    _replace(
-        torch.cuda.random, _lazy_call=lambda call, **_: call()
-    )  # seeds must keep their order with the host's
+    # torch would put a seed off until CUDA starts, but it must keep its order with the host's seeds.
+    _replace(torch.cuda.random, _lazy_call=lambda call, **_: call())
     for name, dtype in kernels.TENSOR_TYPES.items():
-        setattr(
-            torch.cuda, f"{name}Tensor", kernels.TensorType(f"torch.cuda.{name}Tensor", (), {"dtype": dtype})
-        )
+        kind = kernels.TensorType(f"torch.cuda.{name}Tensor", (), {"dtype": dtype})
+        setattr(torch.cuda, f"{name}Tensor", kind)
     _replace(torch, set_default_tensor_type=kernels.with_cuda_types(torch.set_default_tensor_type))
     _replace(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=lambda: False)
     _replace(torch.version, cuda=CUDA_RELEASE)
@@ -141,10 +139,7 @@ def _keep_off_compiled_code(accelerator: VirtualCuda) -> None:
 
 def _self_test() -> None:
     register.self_test()
-    if (
-        not torch.empty(1, device="cpu", pin_memory=True).is_pinned()
-        or torch.empty(1, device="cpu").is_pinned()
-    ):
+    if [torch.empty(1, device="cpu", pin_memory=pin).is_pinned() for pin in (True, False)] != [True, False]:
         raise RuntimeError("pinned memory is not told from pageable memory")
     side, seen = torch.cuda.Stream(), []
     leaf = torch.ones(1, device="cuda", requires_grad=True)
