@@ -27,8 +27,15 @@ def import_deepspeed(version=LATEST):
     """
     if "deepspeed" in sys.modules:
         return import_release(version, [])
-    folders = fetch(version, peers_folder())
+    # DeepSpeed reads this as it is imported. Left set, it would reach later tests on virtual CUDA.
     os.environ["DS_ACCELERATOR"] = "cpu"
+    try:
+        return _import_for_cpu(version, fetch(version, peers_folder()))
+    finally:
+        del os.environ["DS_ACCELERATOR"]
+
+
+def _import_for_cpu(version, folders):
     # DeepSpeed compiles its CPUAdam on first use, with the ninja that lies beside this Python.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     if series(version) <= (0, 15):

@@ -13,6 +13,7 @@ from zmoe_lab.cases import releases
 @pytest.fixture
 def on_deepspeed(monkeypatch):
     monkeypatch.setenv("ZMOE_PEERS", str(peers_folder()))
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")  # as for a user who runs DeepSpeed on a laptop
     return lambda name: zl.cases.run(name, engine="deepspeed")
 
 

@@ -1,5 +1,6 @@
 """Train a case on a real release of DeepSpeed, on virtual CUDA. Nothing is planted: the fault is its own."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ class Model(nn.Module):
 
 def train(setup: Setup, version: str, folders: list[Path]) -> float:
     """One rank's run. Returns the last loss."""
+    os.environ["DS_ACCELERATOR"] = "cuda"  # a laptop's shell may have set it to "cpu"
     deepspeed = import_release(version, folders)
     deepspeed.utils.logger.setLevel("ERROR")
     from deepspeed.moe.layer import MoE
