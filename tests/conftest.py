@@ -25,6 +25,8 @@ with suppress(ModuleNotFoundError):  # `make test-gpu` installs nothing
     settings.load_profile("quick")
 
 torch.set_num_threads(1)  # the tensors are tiny, and a second thread would spin on a core that ranks need
+# A shell's background job starts with Ctrl-C ignored, and so would every process that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class SharedRanks(zl.Ranks):

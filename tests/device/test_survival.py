@@ -183,7 +183,6 @@ def test_a_guard_that_does_not_fit_is_refused_and_crashes_only_a_child():
 
 ERRORS_AND_INTERRUPTS = """
 import signal, sys, time, pytest, torch
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job begins with it ignored
 if sys.argv[2] == "no compiler":
     sys.modules["zmoe_lab.device.lab._guard"] = None
 from zmoe_lab import device
