@@ -34,6 +34,11 @@ def mystery(guess: object, run: Any = None) -> Iterator[Trial]:
     yield Trial(f"{name}: {run.suspects[name]}", "not what was planted", hint)
 
 
+def _healthy(shares: Sequence[NormShare], device: torch.device) -> Tensor:
+    """The right norm, in fp32 as on a GPU. In float64 it can equal the measured one, and `!=` would pass."""
+    return global_norm(shares, device).float()
+
+
 def _averaged(shares: Sequence[NormShare], device: torch.device) -> Tensor:
     mine = torch.stack([share.squared for share in shares]).sum().sqrt()
     dist.all_reduce(mine)
@@ -50,7 +55,7 @@ def _last_rank_is_off(shares: Sequence[NormShare], device: torch.device) -> Tens
 
 # Each run's norm, and the hint for misjudging it.
 _NORMS = {
-    "a healthy norm": (global_norm, "A false alarm. The two columns differ by rounding: allow, say, 0.1%."),
+    "a healthy norm": (_healthy, "A false alarm. The two columns differ by rounding: allow, say, 0.1%."),
     "twice the norm, on all ranks": (
         _doubled,
         "Missed. The ranks agree and are all wrong: compare with `true`.",
@@ -70,7 +75,7 @@ def norm_is_wrong(answer: bench.Answer) -> Iterator[Trial]:
     traces = [launch(_record, norm, ranks=2, device="cpu").trace for norm, _ in _NORMS.values()]
     alarms = bench.run(_judge, answer, traces, ranks=1)[0]
     for (setting, (norm, hint)), alarm in zip(_NORMS.items(), alarms, strict=True):
-        misjudged = alarm == (norm is global_norm)
+        misjudged = alarm == (norm is _healthy)
         yield Trial(setting, "you raise the alarm" if alarm else "you let it pass", hint if misjudged else "")
 
 
