@@ -14,6 +14,7 @@ from torch import Tensor, nn
 Kind = Literal["dense", "expert"]
 Phase = Literal["forward", "backward", "step"]
 CONTROL_GROUP = "control"  # the purpose of the process group that carries only the hosts' bookkeeping
+LATE_CHECK = "checked after backward"  # the label of a message of that group for which no host stops
 
 
 class Event:
@@ -79,7 +80,7 @@ class BucketFlushed(Event):
 
     bucket: int
     kind: Kind
-    reason: str  # "full", "last bucket", "end of backward" or "late gradient"
+    reason: str  # "full", "last bucket", "end of backward", "late gradient" or "full on other ranks"
     parameters: tuple[str, ...]
     numel: int
     capacity: int  # the configured bucket size, in elements

@@ -1,6 +1,5 @@
 """The all-to-all, as a step of the model that autograd can run backwards."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -10,18 +9,19 @@ from zmoe_lab import device
 from zmoe_lab.comm import collectives
 from zmoe_lab.comm.groups import Group
 
-_calls = itertools.count()
-
 
 class AllToAll(torch.autograd.Function):
     """Gradients go back the way the tokens came, so an expert's covers the tokens of all ranks in `group`."""
+
+    calls = 0  # in this process so far
 
     @staticmethod
     def forward(
         ctx: Any, rows: Tensor, send: list[int], receive: list[int], group: Group, label: str
     ) -> Tensor:
         ctx.receive, ctx.send, ctx.group = receive, send, group
-        ctx.number, ctx.label = next(_calls), label
+        ctx.number, ctx.label = AllToAll.calls, label
+        AllToAll.calls += 1
         out = rows.new_empty(sum(receive), rows.shape[1])
         with device.current().label(label):
             collectives.all_to_all(out, rows.contiguous(), receive, send, group).wait()

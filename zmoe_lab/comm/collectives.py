@@ -5,7 +5,9 @@ A `matrix` has one row per rank of the group. On an accelerator each is one call
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from datetime import timedelta
+from functools import wraps
+from typing import Any, ParamSpec
 
 import torch
 import torch.distributed as dist
@@ -32,12 +34,28 @@ class Pending:
         self.work = None
 
 
+# `replay.py` records a pass's collectives through this hook. You can skip it, and `@_recorded`.
+before_start: Callable[[Callable[..., Pending], tuple[Any, ...]], None] | None = None
+_Args = ParamSpec("_Args")
+
+
+def _recorded(start: Callable[_Args, Pending]) -> Callable[_Args, Pending]:
+    @wraps(start)
+    def recorded_start(*args: _Args.args, **kwargs: _Args.kwargs) -> Pending:
+        if before_start is not None:
+            before_start(start, (*args, *kwargs.values()))
+        return start(*args, **kwargs)
+
+    return recorded_start
+
+
 def broadcast(tensor: Tensor, group: Group, source: int = 0) -> None:
     """Every rank gets the tensor of the group's member number `source`."""
     if group.size > 1 and tensor.numel():
         dist.broadcast(tensor, group.ranks[source], group=group.handle)
 
 
+@_recorded
 def all_reduce(tensor: Tensor, group: Group) -> Pending:
     """Every rank gets the sum."""
     if group.size == 1:
@@ -45,6 +63,7 @@ def all_reduce(tensor: Tensor, group: Group) -> Pending:
     return Pending(dist.all_reduce(tensor, group=group.handle, async_op=True))
 
 
+@_recorded
 def reduce_scatter(out: Tensor, matrix: Tensor, group: Group) -> Pending:
     """Member r gets the sum of everyone's row r. `out` may be this rank's own row."""
     if group.size == 1 or not matrix.numel():
@@ -55,6 +74,7 @@ def reduce_scatter(out: Tensor, matrix: Tensor, group: Group) -> Pending:
     return Pending(_reduce_scatter(out, matrix.view(-1), group=group.handle, async_op=True))
 
 
+@_recorded
 def all_gather(matrix: Tensor, group: Group) -> Pending:
     """Member r has filled row r; every rank gets all the rows, in place."""
     if group.size == 1 or not matrix.numel():
@@ -65,6 +85,7 @@ def all_gather(matrix: Tensor, group: Group) -> Pending:
     return Pending(_all_gather(matrix.view(-1), own, group=group.handle, async_op=True))
 
 
+@_recorded
 def all_to_all(
     out: Tensor, rows: Tensor, receive: Sequence[int], send: Sequence[int], group: Group
 ) -> Pending:
@@ -114,10 +135,10 @@ class _Messages:
         self._works = [gloo.recv([row], peer, 0) for peer, row in zip(peers, incoming, strict=True)]
         self._works += [gloo.send([row], peer, 0) for peer, row in zip(peers, outgoing, strict=True)]
 
-    def wait(self) -> bool:
+    def wait(self, timeout: timedelta | None = None) -> bool:
         # Without this argument, gloo would use the timeout that the group was made with, not the present one.
         for work in self._works:
-            work.wait(self._gloo.options._timeout)
+            work.wait(timeout or self._gloo.options._timeout)
         for addend in self._addends:
             self._result.add_(addend)
         return True

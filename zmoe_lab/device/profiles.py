@@ -21,6 +21,7 @@ class Profile:
     copy_us: float = 5.0  # the shortest copy
     memory_gb: float = 80  # what virtual CUDA says that it has, unless a capacity is set
     compute_capability: float = 9.0
+    message_us: float = 100.0  # a small message from host to host, over TCP
 
     def __post_init__(self) -> None:
         for field in fields(self)[1:]:

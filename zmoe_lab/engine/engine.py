@@ -78,7 +78,7 @@ class Engine(Checkpointing):
             args, kwargs = precision.cast((args, kwargs), self.settings.dtype)
         autocast = self._guard.autocast()
         phase = self._phase("forward", inputs=(args, kwargs))
-        with phase, autocast, self._guard.explaining_errors(), self.zero.forward_pass():
+        with phase, autocast, self._guard.explaining_errors(), self.zero.forward_pass((args, kwargs)):
             return self.module(*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:

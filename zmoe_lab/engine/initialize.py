@@ -40,12 +40,17 @@ def initialize(
     device: Any = None,
     parts: Parts | None = None,
     auto: Mapping[str, Any] | None = None,
+    static: bool | None = None,
 ) -> tuple[Engine, Any, Any, Any]:
     """Return `(engine, optimizer, loader, scheduler)`, as DeepSpeed's function of this name does.
 
     `optimizer` and `lr_scheduler` may be objects, or functions of the parameters and of the optimizer.
     `auto` gives values for the config's "auto" entries, by dotted key.
+    `static=True` promises that no shape or graph changes, so that hosts need not check on each other.
+    With `static=False` they check before every collective that could hang, and by default once a pass.
     """
+    if static is not None and not isinstance(static, bool):
+        raise TypeError(f"static must be True, False or None, not {static!r}.")
     if not isinstance(model, nn.Module):
         raise TypeError(f"initialize needs model=<an nn.Module>, but got {type(model).__name__}.")
     if mpu is not None or mesh_param is not None:
@@ -70,11 +75,12 @@ def initialize(
     for earlier in dict.fromkeys(map(owner_of, model.parameters())):
         if earlier is not None:  # as when a notebook cell runs twice
             undo_sharding(earlier)
-    _check_model(model)
+    _check_model(model, static)
     if settings.ep_size is not None:
         spreading.expert_parallel(model, settings.ep_size)
     spread_blocks = spreading.take_in_later_changes(model, optimizer)
     engine = Engine(model, optimizer, scheduler, parsed, settings, parts, accelerator)
+    engine.zero.planner.steady.static = static
     spreading.attach(spread_blocks, engine.hooks)
     engine._prepare_for_scripts(args, loader)
     return engine, optimizer, loader, scheduler
@@ -119,7 +125,7 @@ def hidden_size(model: object) -> int | None:
     return getattr(config, "hidden_size", None) or getattr(config, "width", None)
 
 
-def _check_model(model: nn.Module) -> None:
+def _check_model(model: nn.Module, static: bool | None) -> None:
     for name, param in model.named_parameters():
         refuse_foreign(param, name)
         if param.is_meta or nn.parameter.is_lazy(param):
@@ -146,6 +152,8 @@ def _check_model(model: nn.Module) -> None:
     elements = sum(math.prod(shape) for shape, _ in outline)
     frozen = [position for position, (_, trained) in enumerate(outline) if not trained]
     which = f", with the tensors at {frozen} frozen" if frozen else ""
+    promise = "" if static is None else f", with static={static}"
     control.assert_ranks_agree(
-        f"initializes a model of {len(outline)} tensors and {elements} elements{which}", key=outline
+        f"initializes a model of {len(outline)} tensors and {elements} elements{which}{promise}",
+        key=(outline, static),
     )

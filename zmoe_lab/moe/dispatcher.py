@@ -28,12 +28,15 @@ class Dispatcher:
 
     def __init__(self, routing: Routing, num_experts: int, ep_group: Group, name: str) -> None:
         self._routing, self._num_experts, self._ep_group, self._name = routing, num_experts, ep_group, name
-        self._slots_TK, self._kept_TK, sizes = _assign_slots(routing, num_experts)
+        slots_by_rank = self._all_gather_slots()
+        self._slots_TK, self._kept_TK, sizes = _assign_slots(
+            routing, num_experts, slots_by_rank[ep_group.index]
+        )
 
         self._local = local = num_experts // ep_group.size
         first = ep_group.index * local
         # arriving[r][e] is how many slots rank r of the group sends to this rank's e-th expert.
-        self._arriving = [row[first : first + local] for row in self._all_gather_sizes(sizes)]
+        self._arriving = [row[first : first + local] for row in self._all_sizes(sizes, slots_by_rank)]
         self._receive = [sum(row) for row in self._arriving]
         self._send = [sum(sizes[start : start + local]) for start in range(0, num_experts, local)]
 
@@ -72,15 +75,22 @@ class Dispatcher:
         parts = [result.split([row[e] for row in self._arriving]) for e, result in enumerate(results)]
         return _join([part for of_sender in zip(*parts, strict=True) for part in of_sender])
 
-    def _all_gather_sizes(self, sizes: list[int]) -> list[list[int]]:
-        """Ranks may have different numbers of tokens, so each must learn how many slots will arrive."""
+    def _all_gather_slots(self) -> list[int]:
+        """Each rank's slots per expert. Their numbers of tokens may differ, and so may their capacities."""
+        # No expert can be chosen by more tokens than exist.
+        slots = min(self._routing.capacity or 0, len(self._routing.experts_TK))
+        if self._ep_group.size == 1:
+            return [slots]
+        (everyones,) = control.gather_at(f"calls the MoE layer {self._name}", slots)
+        return [everyones[rank] for rank in self._ep_group.ranks]
+
+    def _all_sizes(self, sizes: list[int], slots_by_rank: list[int]) -> list[list[int]]:
+        """Each rank's `sizes`. With no capacity ("dropless" routing), that takes another message."""
+        if self._routing.capacity is not None:
+            return [[slots] * len(sizes) for slots in slots_by_rank]
         if self._ep_group.size == 1:
             return [sizes]
-        (firsts,) = control.gather_at(f"calls the MoE layer {self._name}", sizes[0])
-        # With a capacity, all of a rank's sizes are equal, so its first tells us the rest. With none
-        # ("dropless" routing), we need them all.
-        dropless = self._routing.capacity is None
-        rows = control.all_gather_ints(sizes) if dropless else [[size] * len(sizes) for size in firsts]
+        rows = control.all_gather_ints(sizes)
         return [rows[rank] for rank in self._ep_group.ranks]
 
     def _all_to_all(self, rows: Tensor, send: list[int], receive: list[int], direction: str) -> Tensor:
@@ -89,7 +99,7 @@ class Dispatcher:
         return AllToAll.apply(rows, send, receive, self._ep_group, f"{direction} {self._name}")
 
 
-def _assign_slots(routing: Routing, num_experts: int) -> tuple[Tensor, Tensor, list[int]]:
+def _assign_slots(routing: Routing, num_experts: int, slots: int) -> tuple[Tensor, Tensor, list[int]]:
     """Each choice's slot, whether it got one, and each expert's number of slots.
 
     A choice that got none names slot S, one past the last.
@@ -103,10 +113,9 @@ def _assign_slots(routing: Routing, num_experts: int) -> tuple[Tensor, Tensor, l
         sizes = sizes_E.tolist()  # the price of dropless routing: the host must wait to learn the shapes
         first_slot_TK = (sizes_E.cumsum(dim=0) - sizes_E)[experts_TK]
     else:
-        size = min(capacity, len(experts_TK))  # no expert can be chosen by more tokens than exist
-        sizes = [size] * num_experts
-        first_slot_TK = experts_TK * size
-        kept_TK = kept_TK & (places_TK < size)
+        sizes = [slots] * num_experts
+        first_slot_TK = experts_TK * slots
+        kept_TK = kept_TK & (places_TK < min(capacity, slots))  # other ranks may expect more, empty slots
     return (first_slot_TK + places_TK).masked_fill(~kept_TK, sum(sizes)), kept_TK, sizes
 
 

@@ -29,15 +29,15 @@ def joint_calls(trace: TraceData, *, control: bool = False) -> pd.DataFrame:
     when the `last_rank` was, and `done_us` when it ended, all on the common clock. `waited_us` is the time
     from `arrived_us` to `ready_us`.
 
-    `control` adds the calls of the engine's control group, and changes no other row. On a measured clock,
-    those are where hosts wait for a late one.
+    `control` adds the calls of the engine's control group, and changes no other row. Those are where hosts
+    wait for a late one.
     """
     rows = match_calls(trace)
     offset = rows["rank"].map(_offsets(trace, rows)).astype(float)
     # A collective starts when its own rank's stream reaches it, so its span includes the wait for peers.
     rows = rows.assign(arrived_us=rows["start_us"] + offset, done_us=rows["end_us"] + offset)[offset.notna()]
     modelled = trace.info.clock == "modelled"
-    if modelled or not control:  # the control group takes no modelled time
+    if not control:
         rows = rows[(trace.collectives["group"] != CONTROL_GROUP).to_numpy()[rows["row"]]]
 
     calls = rows.groupby("call", sort=False)

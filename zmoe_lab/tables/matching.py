@@ -7,6 +7,7 @@ window that opens at any moment and may not name the group, so its calls are mat
 import numpy as np
 import pandas as pd
 
+from zmoe_lab.events import LATE_CHECK
 from zmoe_lab.tables.data import TraceData
 
 # No rank can leave one of these before all have entered. The root of a broadcast, for one, need not wait.
@@ -31,6 +32,9 @@ def match_calls(trace: TraceData) -> pd.DataFrame:
     )
     usable = ~table["op"].isin(_PAIRWISE).to_numpy() & (rows["rank"] >= 0)
     timed = np.isfinite(rows["start_us"]) & np.isfinite(rows["end_us"]) & (rows["end_us"] >= rows["start_us"])
+    timed &= (
+        table["label"] != LATE_CHECK
+    ).to_numpy()  # no rank waits in it, and each ends it in its own time
     if "endings" in trace.info.lacks or (table["group_ranks"] == "").any():
         # Only in an all-reduce must every rank's kernel be given the same size.
         size = table["numel"].where(table["op"] == "all_reduce", 0)

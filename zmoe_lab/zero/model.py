@@ -64,7 +64,7 @@ class ShardedModel:
         reduces = ends_window or self.settings.sharding.gradients
         # The plan lists the gradients that will come, so that the reducer knows when a bucket is full. Making
         # it also keeps the ranks from deadlocking, and the first time it assigns each parameter to a bucket.
-        with self._plan_backward(inspect_graph(loss, self.trained)) as plan:
+        with self._plan_backward(inspect_graph(loss, self.trained), reduces) as plan:
             self.with_gradient.update(shard for shard in self.trained if shard.param.requires_grad)
             self.reducer.begin(plan, reduces)
             _in_backward[self] = divisor_of
@@ -74,7 +74,7 @@ class ShardedModel:
                 del _in_backward[self]
         if reduces:
             self.reducer.finish()
-            self.planner.reduce_late_gradients()  # only reentrant activation checkpointing makes any
+            self.planner.reduce_late_gradients()  # rare: reentrant activation checkpointing makes them
 
     def norm_shares(self) -> list[NormShare]:
         """The sums of squares of this rank's chunks of the reduced gradient."""
@@ -132,13 +132,13 @@ class ShardedModel:
         """The shards are made one by one, so that stage 3 can free each one's full weights at once."""
         return shards
 
-    def forward_pass(self) -> AbstractContextManager[None]:
+    def forward_pass(self, inputs: object) -> AbstractContextManager[None]:
         """A context around the model's forward."""
-        return nullcontext()
+        return self.planner.steady.forward(inputs)
 
-    def _plan_backward(self, graph: GraphInfo) -> AbstractContextManager[BackwardPlan]:
+    def _plan_backward(self, graph: GraphInfo, reduces: bool) -> AbstractContextManager[BackwardPlan]:
         """A context around the backward pass, which gives its plan."""
-        return self.planner.plan(graph)
+        return self.planner.plan(graph, reduces)
 
     def _to_gather(self, updated: Sequence[Shard]) -> Sequence[Shard]:
         """Which of these parameters need their new weights from the other ranks now."""

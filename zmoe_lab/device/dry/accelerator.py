@@ -39,7 +39,7 @@ class DryAccelerator(LabAccelerator):
     def run_collective(self, call: Collective) -> Any:
         call = replace(call, method=_ended)
         if not self.owns(call):
-            return backend.run_on_host(call)
+            return backend.run_on_host(call, carrier=self._alone)
         for output in call.operands()[1]:
             if output.is_floating_point() and call.op != "broadcast":
                 forget_values(host_alias(output))

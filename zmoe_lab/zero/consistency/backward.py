@@ -4,7 +4,7 @@ Suppose that rank 1 does not use a parameter between two MoE layers. Rank 0 may 
 parameter's bucket while rank 1 waits for rank 0 in the next all-to-all, and both wait for ever.
 
 So each rank looks at its autograd graph first, and the ranks compare what they see. Only if their graphs
-match may a rank wait for a bucket while backward is running.
+match may a rank wait for a bucket while backward is running. `steady.py` decides when to hear the others.
 """
 
 from bisect import bisect_right
@@ -17,9 +17,11 @@ import torch
 from torch import Tensor
 
 from zmoe_lab.comm import control
-from zmoe_lab.comm.all_to_all import AllToAllNode
+from zmoe_lab.comm.all_to_all import AllToAll, AllToAllNode
+from zmoe_lab.comm.messages import Message, Replies
 from zmoe_lab.zero.consistency.changes import Changes
-from zmoe_lab.zero.core.buckets import BucketRule, plan_buckets
+from zmoe_lab.zero.consistency.steady import Graphs, SteadyState
+from zmoe_lab.zero.core.buckets import Bucket, BucketRule, plan_buckets
 from zmoe_lab.zero.core.reducer import BackwardPlan, Reducer
 from zmoe_lab.zero.core.shard import Shard
 
@@ -67,55 +69,76 @@ def inspect_graph(loss: Tensor, trained: Sequence[Shard]) -> GraphInfo:
     )
 
 
+class Gathers(NamedTuple):
+    """At stage 3, the calls of modules with sharded parameters that were made since the last backward."""
+
+    calls: int = 0
+    in_graph: Sequence[int] = ()  # which of them this rank's graph has, counted from the last
+    node_numbers: Sequence[int] = ()  # where backward gathers or frees their weights
+    ignores_some: bool = False  # a call has made nodes that are not in the graph
+
+
+_NO_GATHERS = Gathers()
+
+
 class BackwardPlanner:
     def __init__(self, trained: list[Shard], reducer: Reducer, changes: Changes, rule: BucketRule) -> None:
         self._trained, self._reducer, self._changes, self._rule = trained, reducer, changes, rule
+        self.steady = SteadyState()
+        self.graphs = Graphs.MATCH  # in the latest pass
+        self._flush_order: list[Bucket] = []  # of the latest pass that reduced
+        self._had_late_gradients = False
 
     @contextmanager
-    def plan(self, graph: GraphInfo, gathers: Sequence[int] = ()) -> Iterator[BackwardPlan]:
-        """A context around backward. At the node numbers in `gathers`, stage 3 gathers or frees weights."""
+    def plan(self, graph: GraphInfo, reduces: bool, gathers: Gathers = _NO_GATHERS) -> Iterator[BackwardPlan]:
+        """A context around backward."""
         self._changes.run_user_hooks_first()
-        graphs_match = self._compare_graphs(graph, gathers)
+        facts = self._changes.facts()
+
+        def conclude(replies: Replies) -> None:
+            self._changes.conclude(facts, hashes_match=len(set(replies.extras)) == 1)
+
+        # The message also shows whether the user has changed something on only some of the ranks.
+        message = _describe(graph, reduces, gathers)._replace(extra=control.fingerprint(facts))
+        # If another rank's graph had a call that this one ignores, it would have to say so at once.
+        may_check_late = not gathers.ignores_some
+        try:
+            with (
+                self.steady.backward(message, reduces, may_check_late, conclude, self._flush_next) as graphs,
+                ExitStack() as hooks,
+            ):
+                self.graphs = graphs
+                yield self._plan_for(graph, hooks)
+        except control.RankMismatchError:
+            self._reducer.flush_and_wait([], "")  # their memory must outlive the reductions in flight
+            raise
+        if reduces:
+            self._flush_order = self._reducer.flushed
+
+    def _plan_for(self, graph: GraphInfo, hooks: ExitStack) -> BackwardPlan:
         if not self._reducer.buckets:
             self._plan_buckets(graph)
-
         expected = {self._trained[position] for position in graph.arrivals}
         if graph.checkpoints:
             # A reentrant checkpoint hides its parameters from the graph, so expect those of the last pass.
             # A gradient that was not expected is reduced after backward ends.
             expected.update(self._reducer.arrived or self._trained)
 
-        if not graphs_match:
+        if self.graphs is Graphs.FOLLOW_OTHERS:  # `_flush_next` is called wherever they flush
+            return BackwardPlan(expected, flush_when_full=False, may_wait=True)
+        if self.graphs is Graphs.DIFFER:
             # NCCL can deadlock if ranks start collectives on several groups in different orders.
             may_flush = self._reducer.accelerator.backend != "nccl"
-            yield BackwardPlan(expected, flush_when_full=may_flush, may_wait=False)
-            return
-        with ExitStack() as hooks:
-            # What a checkpoint hides may still differ, so after each one the ranks agree on what to flush.
-            for node in graph.checkpoints:
-                hooks.enter_context(node.register_hook(self._flush_what_is_full_everywhere))
-            yield BackwardPlan(expected, flush_when_full=not graph.checkpoints, may_wait=True)
+            return BackwardPlan(expected, flush_when_full=may_flush, may_wait=False)
+        # What a checkpoint hides may still differ, so after each one the ranks agree on what to flush.
+        for node in graph.checkpoints:
+            hooks.enter_context(node.register_hook(self._flush_what_is_full_everywhere))
+        return BackwardPlan(expected, flush_when_full=not graph.checkpoints, may_wait=True)
 
-    def _compare_graphs(self, graph: GraphInfo, gathers: Sequence[int]) -> bool:
-        """Whether each gradient arrives between the same two collectives on all ranks.
-
-        It is an error if their all-to-alls differ. To save a round of messages, the same one also shows
-        whether the user has changed something on only some of the ranks.
-        """
-        marks = sorted(
-            [*gathers, *(node._sequence_nr() for node in (*graph.all_to_alls, *graph.checkpoints))]
-        )
-        outline = len(marks), [(which, bisect_right(marks, when)) for which, when in graph.arrivals.items()]
-        facts = self._changes.facts()
-        first = f", first {graph.all_to_alls[0].label}" if graph.all_to_alls else ""
-        outlines, all_facts = control.gather_at(
-            f"starts backward through {len(graph.all_to_alls)} all-to-alls{first}",
-            control.fingerprint(outline),
-            control.fingerprint(facts),
-            key=("backward", [node.number for node in graph.all_to_alls]),
-        )
-        self._changes.conclude(facts, hashes_match=len(set(all_facts)) == 1)
-        return len(set(outlines)) == 1
+    def _flush_next(self) -> None:
+        """Flush the bucket that other ranks flush now, full or not. What it lacks is reduced later."""
+        due = self._flush_order[len(self._reducer.flushed) :][:1]
+        self._reducer.flush_in_order(lambda bucket: bucket in due, "full on other ranks")
 
     def _plan_buckets(self, graph: GraphInfo) -> None:
         """All ranks pack their buckets once, in the order of rank 0's first backward pass."""
@@ -133,7 +156,32 @@ class BackwardPlanner:
     def reduce_late_gradients(self) -> None:
         """A reentrant checkpoint can produce a gradient whose bucket has been flushed. Flush that again."""
         reducer = self._reducer
+        if self.steady.repeated and not self._had_late_gradients:  # the same graphs give none this time
+            if reducer.filling:
+                raise RuntimeError(
+                    "A gradient came after its bucket had been reduced, which no earlier backward pass "
+                    "through this graph led the ranks to expect. Pass static=False to initialize."
+                )
+            return
         (late,) = control.gather_at("finishes backward", len(reducer.filling))
+        self._had_late_gradients = any(late) or (self._had_late_gradients and self.steady.repeated)
         if any(late):
             refilled = control.on_any_rank([bucket in reducer.filling for bucket in reducer.buckets])
             reducer.flush_and_wait(compress(reducer.buckets, refilled), "late gradient")
+
+
+def _describe(graph: GraphInfo, reduces: bool, gathers: Gathers) -> Message:
+    """It is an error if the ranks' keys differ, as they do if the graphs have different all-to-alls.
+
+    Their values are equal if each gradient arrives between the same two collectives on all ranks.
+    """
+    nodes = *graph.all_to_alls, *graph.checkpoints
+    marks = sorted([*gathers.node_numbers, *(node._sequence_nr() for node in nodes)])
+    arrivals = [(which, bisect_right(marks, when)) for which, when in graph.arrivals.items()]
+    ages = [AllToAll.calls - node.number for node in graph.all_to_alls]
+    place = f"starts backward through {len(ages)} all-to-alls"
+    place += f", first {graph.all_to_alls[0].label}" if ages else ""
+    place += f", after {gathers.calls} calls of modules with sharded parameters" if gathers.calls else ""
+    place += "" if reduces else ", and only accumulates"
+    key, outline = ("backward", ages, gathers.calls, reduces), (len(marks), arrivals, gathers.in_graph)
+    return Message(place, control.fingerprint(key), (control.fingerprint(outline),))

@@ -60,6 +60,7 @@ class Reducer:
         self._in_flight: deque[Reduction] = deque()
         self._unsent: list[deque[Bucket]] = []  # what this backward pass still has to flush, per queue
         self.arrived: set[Shard] = set()  # the gradients of this backward pass
+        self.flushed: list[Bucket] = []  # in this backward pass, in order
         self._last_offload: Marker | None = None
 
     def set_buckets(self, queues: list[list[Bucket]]) -> None:
@@ -73,7 +74,7 @@ class Reducer:
         """Start a backward pass. Unless it `reduces`, its gradients only add up in their buckets."""
         self._plan = plan
         self.missing = {bucket: plan.expected.intersection(bucket.columns) for bucket in self.buckets}
-        self.arrived = set()
+        self.arrived, self.flushed = set(), []
         self._unsent = [deque(queue) for queue in self._queues] if reduces else []
 
     def add(self, shard: Shard, grad: Tensor, divisor: float) -> None:
@@ -87,17 +88,18 @@ class Reducer:
         if self._plan.flush_when_full:
             self.flush_in_order(lambda bucket: not self.missing[bucket])
 
-    def flush_in_order(self, is_full: Callable[[Bucket], bool]) -> None:
+    def flush_in_order(self, is_full: Callable[[Bucket], bool], reason: str | None = None) -> None:
         for queue in self._unsent:
             while queue and is_full(queue[0]):
                 bucket = queue.popleft()
-                self.flush(bucket, "full" if queue else "last bucket")
+                self.flush(bucket, reason or ("full" if queue else "last bucket"))
 
     def flush(self, bucket: Bucket, reason: str) -> None:
         self._buffer_of(bucket).zero_unwritten(bucket.columns)
         if self._listeners:
             self._listeners.emit(self._describe(bucket, reason))
         self._in_flight.append(self._reduce(self.filling.pop(bucket)))
+        self.flushed.append(bucket)
         bucket.was_sent = True
 
         # Each bucket in flight holds memory, so only a few may be. With no overlap, none may.

@@ -8,13 +8,14 @@ record in reverse: it unshards where a call ended, and reshards where the call b
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 
 import torch
 
 from zmoe_lab.comm import control
-from zmoe_lab.zero.consistency.backward import GraphInfo
+from zmoe_lab.zero.consistency.backward import Gathers, GraphInfo
+from zmoe_lab.zero.consistency.steady import Graphs
 from zmoe_lab.zero.core.shard import Shard
 from zmoe_lab.zero.stage3.coordinator import ParameterCoordinator
 
@@ -35,9 +36,18 @@ class Boundary(NamedTuple):
     call: ModuleCall
     is_end: bool
 
+    @property
+    def node_number(self) -> int:
+        return self.call.last if self.is_end else self.call.first
+
 
 class ExecutionOrder(list[Boundary]):
     """The calls since the last optimizer step that a backward pass could go through."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._new_calls = 0  # with sharded parameters, since the last backward pass
+        self._wanted: list[int] = []  # the ages of the calls that the last backward pass went through
 
     def begin(self, call: ModuleCall) -> None:
         if torch.is_grad_enabled():
@@ -48,18 +58,50 @@ class ExecutionOrder(list[Boundary]):
         if call.first >= 0:
             call.last = torch.autograd._get_sequence_nr()
             self.append(Boundary(call, is_end=True))
+            self._new_calls += bool(call.shards)
 
-    def for_backward(self, graph: GraphInfo) -> list[Boundary]:
+    def clear(self) -> None:
+        super().clear()
+        self._new_calls = 0
+
+    def summary(self, graph: GraphInfo) -> Gathers:
+        """What the ranks compare before backward."""
+        calls, in_graph = self._calls(), self._in_graph(graph)
+        new = {age for age, call in enumerate(calls[: self._new_calls]) if call.last > call.first}
+        numbers = [boundary.node_number for boundary in self._boundaries(in_graph)]
+        return Gathers(self._new_calls, in_graph, numbers, ignores_some=not new.issubset(in_graph))
+
+    def for_backward(self, graph: GraphInfo, graphs: Graphs) -> list[Boundary]:
         """Reversed, and with only the calls that are in the graph of at least one rank.
 
         A rank that ignored a call's result must still join its gathers, because the others need its chunks.
         """
-        calls = [call for call, is_end in self if is_end and call.shards]
-        control.assert_ranks_agree(
-            f"starts backward after {len(calls)} calls of modules with sharded parameters"
-        )
-        in_graph = [_nodes_from(graph, call.last) < _nodes_from(graph, call.first) for call in calls]
-        wanted = {call for call, flag in zip(calls, control.on_any_rank(in_graph), strict=True) if flag}
+        mine, count = self._in_graph(graph), len(self._calls())
+        if graphs is Graphs.MATCH:
+            self._wanted = mine
+        elif graphs is Graphs.FOLLOW_OTHERS:  # they want the same calls as in the last pass
+            self._wanted = sorted({*self._wanted, *mine})
+        else:
+            control.assert_ranks_agree(
+                f"starts backward after {count} calls of modules with sharded parameters"
+            )
+            self._wanted = list(
+                compress(range(count), control.on_any_rank([n in mine for n in range(count)]))
+            )
+        self._new_calls = 0
+        return self._boundaries(self._wanted)
+
+    def _calls(self) -> list[ModuleCall]:
+        """Those with parameters to gather, the latest first. A call's place in this list is its age."""
+        return [call for call, is_end in reversed(self) if is_end and call.shards]
+
+    def _in_graph(self, graph: GraphInfo) -> list[int]:
+        ages = enumerate(self._calls())
+        return [age for age, call in ages if _nodes_from(graph, call.last) < _nodes_from(graph, call.first)]
+
+    def _boundaries(self, ages: list[int]) -> list[Boundary]:
+        calls = self._calls()
+        wanted = {calls[age] for age in ages}
         return [boundary for boundary in reversed(self) if boundary.call in wanted]
 
 
@@ -71,9 +113,10 @@ def _nodes_from(graph: GraphInfo, number: int) -> int:
 class BackwardGathers:
     """The gathers of one backward pass. Hooks on the graph's nodes trigger them."""
 
-    def __init__(self, order: ExecutionOrder, graph: GraphInfo, coordinator: ParameterCoordinator) -> None:
-        self._boundaries, self._coordinator = order.for_backward(graph), coordinator
-        self.node_numbers = [call.last if is_end else call.first for call, is_end in self._boundaries]
+    def __init__(
+        self, boundaries: list[Boundary], graph: GraphInfo, coordinator: ParameterCoordinator
+    ) -> None:
+        self._boundaries, self._coordinator = boundaries, coordinator
         self.checks_ranks = True  # before each gather; there is no need if their graphs are known to match
         self.recomputed: list[Shard] = []  # unsharded by activation checkpointing, until their backward ends
         self._needed = [shard for call, is_end in self._boundaries if is_end for shard in call.shards]
@@ -82,7 +125,7 @@ class BackwardGathers:
 
         # `graph.nodes` is in backward's order. Hook the first node that runs after each boundary. Where
         # several boundaries share a node, the highest count stays in the dict, and passes them all.
-        due = {_nodes_from(graph, number): count for count, number in enumerate(self.node_numbers, start=1)}
+        due = {_nodes_from(graph, one.node_number): count for count, one in enumerate(boundaries, start=1)}
         self._handles = [
             graph.nodes[position].register_prehook(partial(self._advance, count))
             for position, count in due.items()

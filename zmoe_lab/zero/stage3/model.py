@@ -31,24 +31,23 @@ class Stage3Model(ShardedModel):
         self.handles += self._forward.register(self.module)
 
     @contextmanager
-    def forward_pass(self) -> Iterator[None]:
+    def forward_pass(self, inputs: object) -> Iterator[None]:
         try:
-            yield
+            with super().forward_pass(inputs):
+                yield
         finally:
             self._forward.end_open_calls()
 
     @contextmanager
-    def _plan_backward(self, graph: GraphInfo) -> Iterator[BackwardPlan]:
-        gathers = BackwardGathers(self._forward.order, graph, self.coordinator)
-        with (
-            closing(gathers),
-            self.planner.plan(graph, gathers.node_numbers) as plan,
-            self._forward.recomputing(gathers.recomputed),
-        ):
-            # The plan allows waiting only if the graphs match, and a checkpoint hides part of them.
-            gathers.checks_ranks = bool(graph.checkpoints) or not plan.may_wait
-            yield plan
-            gathers.finish()
+    def _plan_backward(self, graph: GraphInfo, reduces: bool) -> Iterator[BackwardPlan]:
+        order = self._forward.order
+        with self.planner.plan(graph, reduces, order.summary(graph)) as plan:
+            gathers = BackwardGathers(order.for_backward(graph, self.planner.graphs), graph, self.coordinator)
+            with closing(gathers), self._forward.recomputing(gathers.recomputed):
+                # The plan allows waiting only if the graphs match, and a checkpoint hides part of them.
+                gathers.checks_ranks = bool(graph.checkpoints) or not plan.may_wait
+                yield plan
+                gathers.finish()
 
     def _to_gather(self, updated: Sequence[Shard]) -> Sequence[Shard]:
         """The persistent ones and those in use. The rest wait for their next use, so old copies must go."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zmoe_lab.device.collectives import Collective, WatchedWork
 from zmoe_lab.device.lab.distributed import flights, gloo
+from zmoe_lab.device.lab.distributed.arrivals import Arrival, Exchange
 from zmoe_lab.device.lab.distributed.flights import Flight
 from zmoe_lab.device.lab.identity import identity
 from zmoe_lab.device.lab.machine import machine
@@ -123,6 +124,25 @@ class LabWork(WatchedWork):
         return future
 
 
+class ControlWork(WatchedWork):
+    """A message among all hosts. It ends one latency after the last of them has sent its part."""
+
+    def __init__(self, call: Collective, group: dist.ProcessGroup, number: int | None) -> None:
+        super().__init__(call.start(), lambda: None)
+        self._number, self._is_hidden, self._start_us = number, observer.hidden, machine.clock.now_us
+        mine = Arrival(self._start_us, self._start_us, machine.profile.message_us)
+        self._exchange = Exchange(call, self._work, group, mine)
+
+    def wait(self, timeout: timedelta = flights.NO_TIMEOUT) -> bool:
+        end_us = max(member.start_us + member.duration_us for member in self._exchange.wait(timeout))
+        if not self._is_hidden:
+            machine.clock.wait_until(end_us)
+        if self._number is not None:
+            observer.hooks.emit(CollectiveTimed(self._number, self._start_us, end_us))
+            self._number = None
+        return True
+
+
 def run_on_device(call: Collective, carrier: dist.ProcessGroup | None = None) -> Any:
     """`carrier` is the group that moves the bytes, if that is not gloo among the call's own members."""
     number = call.announce(machine.clock.now_us, identity.type)
@@ -148,22 +168,23 @@ def run_on_device(call: Collective, carrier: dist.ProcessGroup | None = None) ->
     return LabWork(call, flight)
 
 
-def run_on_host(call: Collective) -> Any:
+def run_on_host(call: Collective, carrier: dist.ProcessGroup | None = None) -> Any:
     """Host tensors on a gloo group. The device takes no part, so it is the host that waits.
 
-    The ranks do not exchange their arrivals: one of them may make its call from C++, where we cannot see it.
+    The ranks exchange their arrivals only in the engine's control group. In a script's own group, one of them
+    may make its call from C++, where we cannot see it.
     """
     number = call.announce(machine.clock.now_us)
+    if call.purpose == CONTROL_GROUP:
+        return ControlWork(call, call.group if carrier is None else carrier, number)
     if observer.hidden:
         return call.start()
     reads, writes = call.operands()
     if machine.strict:
         races.check(call.op, HOST_LANE, reads, writes)
     work = call.start()
-    start_us = end_us = machine.clock.now_us
-    if call.purpose != CONTROL_GROUP:
-        duration_us = machine.profile.collective_time(call.op, call.size(reads, writes)[1], call.group.size())
-        start_us, end_us = machine.clock.launch("gloo", duration_us)
+    duration_us = machine.profile.collective_time(call.op, call.size(reads, writes)[1], call.group.size())
+    start_us, end_us = machine.clock.launch("gloo", duration_us)
     if number is not None:
         observer.hooks.emit(CollectiveTimed(number, start_us, end_us))
     return work and WatchedWork(work, partial(machine.clock.wait_until, end_us))

@@ -1,7 +1,10 @@
 """One rank's step: the host, and the device's three kinds of stream."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from zmoe_lab.events import CONTROL_GROUP, LATE_CHECK
 from zmoe_lab.views import style
 from zmoe_lab.views.scenes import intervals
 from zmoe_lab.views.scenes.scene import Boxes, Chart, Labels, Mark, Quantity, Rows, Scale, lanes, rules
@@ -25,6 +28,7 @@ def chart(at: Selection, x: Scale) -> Chart:
     marks = _host(timeline, begins, _HOST, rows.wait_rows(at.source, waits, timeline))
     spans = (own.start_us + shift) / 1e3, (own.end_us + shift) / 1e3
     marks.insert(-1, Boxes(*spans, _HOST, _HOST + _HIGH, MUTED, rows.kernel_rows(own), own.name))
+    marks += _messages(at, shift)
     for lane, table in enumerate(TABLES):
         marks += _lane(at.source, timeline, lane, begins)
         if table in ("kernels", *at.trace.info.lacks) and not (timeline.lane == lane).any():
@@ -83,6 +87,15 @@ def _host(timeline: Timeline, begins: float, top: float, about: Rows | None) -> 
         Boxes(begins / 1e3, (begins + timeline.host_end) / 1e3, top, top + _HIGH, RULE),
         Boxes(starts, ends, top, top + _HIGH, RED, about, least=1.5),
     ]
+
+
+def _messages(at: Selection, shift: float) -> list[Mark]:
+    """The engine's messages between hosts. One for which the host does not stop is drawn thin."""
+    calls = rows.joint(at.source)[at.rows("collectives").where(group=CONTROL_GROUP).index]
+    tops = np.where(calls.label == LATE_CHECK, _HOST + _HIGH - 4, _HOST)
+    about = replace(rows.collective_rows(calls), title="The hosts check that they agree")
+    spans = (calls.start_us + shift) / 1e3, (calls.end_us + shift) / 1e3
+    return [Boxes(*spans, tops, _HOST + _HIGH, ORANGE, about, least=1.5)]
 
 
 def _lane(source: ViewSource, timeline: Timeline, lane: int, begins: float) -> list[Mark]:
