@@ -36,7 +36,7 @@ def take_a_dummy_step(engine: Engine) -> None:
 
 
 def cut_off_the_routers(engine: Engine) -> None:
-    refresh = engine.zero.refresh
+    refresh = engine.zero.start_refresh
     routers = [shard for name, shard in engine.shards.items() if name.endswith("gate.weight")]
     for shard in routers:
         shard.rounded = shard.sharded.clone()  # the optimizer writes where the model does not read
@@ -44,7 +44,7 @@ def cut_off_the_routers(engine: Engine) -> None:
     def refresh_the_rest(shards: Sequence[Shard]) -> None:
         refresh([shard for shard in shards if shard not in routers])
 
-    replace_method(engine.zero, "refresh", refresh_the_rest)
+    replace_method(engine.zero, "start_refresh", refresh_the_rest)
 
 
 def pretrained(engine: Engine) -> dict[str, Tensor]:

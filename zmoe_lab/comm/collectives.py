@@ -4,6 +4,7 @@ A `matrix` has one row per rank of the group. On an accelerator each is one call
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import wraps
@@ -75,14 +76,15 @@ def reduce_scatter(out: Tensor, matrix: Tensor, group: Group) -> Pending:
 
 
 @_recorded
-def all_gather(matrix: Tensor, group: Group) -> Pending:
-    """Member r has filled row r; every rank gets all the rows, in place."""
+def all_gather(matrix: Tensor, group: Group, after_copies: bool = False) -> Pending:
+    """Member r has filled row r, or is uploading it (`after_copies`). Every rank gets all rows, in place."""
     if group.size == 1 or not matrix.numel():
         return Pending()
     own = matrix[group.index]
     if matrix.is_cpu:
         return _on_host("all_gather", _host_all_gather, group, matrix, own)
-    return Pending(_all_gather(matrix.view(-1), own, group=group.handle, async_op=True))
+    with device.current().after_copies() if after_copies else nullcontext():
+        return Pending(_all_gather(matrix.view(-1), own, group=group.handle, async_op=True))
 
 
 @_recorded

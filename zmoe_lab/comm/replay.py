@@ -96,7 +96,7 @@ class Pass:
         if launch != self._expected(may_flush=not launch.is_reduction):
             self._leave_tape(f"starts another {start.__name__}")
         self.tape.entries.append(launch)
-        self.tape.is_replayable &= args[-1] is not messages.group()
+        self.tape.is_replayable &= messages.group() not in launch.args
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -181,7 +181,7 @@ def not_static(place: str) -> RankMismatchError:
 @contextmanager
 def _watching(running: Pass | None) -> Iterator[None]:
     before = shared.running, collectives.before_start
-    shared.running, collectives.before_start = running, running and running.before_collective
+    shared.running, collectives.before_start = running, running.before_collective if running else None
     try:
         yield
     finally:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -48,6 +48,10 @@ class Accelerator:
         """
         target.copy_(source)
         return Marker()
+
+    def after_copies(self) -> AbstractContextManager[object]:
+        """A collective that starts inside waits for the copies so far, while compute does not."""
+        return nullcontext()
 
     def check_host_access(self, tensors: Iterable[Tensor], write: bool) -> None:
         """Call before host code touches buffers of `copy_async`. Strict mode raises if one is in use."""

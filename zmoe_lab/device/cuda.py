@@ -1,6 +1,7 @@
 """A GPU: a side stream for copies, events, pinned memory and NCCL."""
 
 import os
+from contextlib import AbstractContextManager
 
 import torch
 import torch.distributed as dist
@@ -63,6 +64,9 @@ class CudaAccelerator(Accelerator):
             if tensor.is_cuda:  # or the allocator could hand its memory out again in mid-copy
                 tensor.record_stream(self._copies)
         return CudaMarker(self._copies.record_event(), self.device)
+
+    def after_copies(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._copies)  # NCCL waits for the stream that is current
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)

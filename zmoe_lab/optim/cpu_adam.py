@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from zmoe_lab.optim import kernels
-from zmoe_lab.optim.kernels import FLOATS, Constants, Task, check
+from zmoe_lab.optim.kernels import MOMENTS, Constants, RefusedError, Tasks
 
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # the last one only with amsgrad
+Update = Callable[[Iterable[Tensor]], None]
 
 
 class CPUAdam(torch.optim.Optimizer):
@@ -74,7 +74,7 @@ class CPUAdam(torch.optim.Optimizer):
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for param, key in zip(group["params"], saved_group["params"], strict=True):
                 saved, dtype = state_dict["state"].get(key, {}), _state_dtype(param, group)
-                for name in saved.keys() & _MOMENTS if dtype != param.dtype else ():
+                for name in saved.keys() & MOMENTS if dtype != param.dtype else ():
                     self.state[param][name] = saved[name].to(param.device, dtype, copy=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -95,64 +95,80 @@ class CPUAdam(torch.optim.Optimizer):
         grads: Mapping[Tensor, Tensor] | None = None,
         grad_scale: float = 1.0,
         copies: Mapping[Tensor, Tensor] | None = None,
+        in_batches: Callable[[Update], None] | None = None,
     ) -> Any:
         """Updates every parameter that has a gradient.
 
         `grads` maps a parameter to an fp32, bf16 or fp16 gradient to use in place of its `.grad`.
         Each gradient is multiplied by `grad_scale` as it is read, and is left as it was.
         `copies` maps a parameter to a tensor that receives the new weight in its own dtype.
+        `in_batches` gets a function that updates some of the parameters. It can call that for one batch
+        after another, and send each on its way meanwhile. Those that it leaves out are updated last.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        grads, copies = grads or {}, copies or {}
-
         # Check everything before changing anything, so that an error leaves no step half taken.
-        tasks, counters = [], []
-        for group_index, group in enumerate(self.param_groups):
-            constants: dict[float, Constants] = {}  # by step count: a parameter may have missed some steps
-            for index, param in enumerate(group["params"]):
-                grad = grads.get(param, param.grad)
-                if grad is None:
-                    continue
-                copy = copies.get(param)
-                try:
-                    counter, *moments = self._checked_state(param, grad, copy, group)
-                except (TypeError, ValueError) as error:
-                    raise type(error)(f"CPUAdam, parameter {index} of group {group_index}: {error}") from None
-                step = counter.item() + 1
-                if step not in constants:
-                    constants[step] = _constants(group, step, float(grad_scale))
-                largest = moments[2] if group["amsgrad"] else None
-                tasks.append(Task(constants[step], param, moments[0], moments[1], largest, grad, copy))
-                counters.append(counter)
-
-        if tasks:
-            kernels.adam(tasks, self.kernel)
+        counters: list[Tensor] = []
+        planned = [
+            tasks
+            for number in range(len(self.param_groups))
+            if (tasks := self._plan(number, grads or {}, float(grad_scale), copies or {}, counters))
+        ]
+        if counters:
             torch._foreach_add_(counters, _step_counter(1), alpha=1)
+
+        def update(params: Iterable[Tensor]) -> None:
+            ids = list(map(id, params))
+            for tasks in planned:
+                tasks.run([tasks.left.pop(one) for one in ids if one in tasks.left], self.kernel)
+
+        if in_batches is not None:
+            in_batches(update)
+        for tasks in planned:
+            tasks.run(list(tasks.left.values()), self.kernel)
         return loss
 
-    def _checked_state(
-        self, param: Tensor, grad: Tensor, copy: Tensor | None, group: dict[str, Any]
-    ) -> list[Tensor]:
-        """The step counter, then the moments. They start at zero on a parameter's first step."""
-        numel = param.numel()
-        check(param, "the parameter", FLOATS)
-        check(grad, "the gradient", FLOATS, numel)
-        if copy is not None:
-            check(copy, "the copy", FLOATS, numel)
-        state = self.state[param]
-        if "step" not in state:
-            state["step"] = _step_counter(0)
-        tensors = [state["step"]]
-        dtype = _state_dtype(param, group)
-        for name in _MOMENTS if group["amsgrad"] else _MOMENTS[:2]:
-            if name not in state:
-                state[name] = torch.zeros_like(param, dtype=dtype)
-            check(state[name], name, (dtype,), numel)
-            tensors.append(state[name])
-        return tensors
+    def _plan(
+        self, number: int, grads: Mapping[Tensor, Tensor], grad_scale: float, copies: Mapping[Tensor, Tensor],
+        counters: list[Tensor],
+    ) -> Tasks | None:  # fmt: skip
+        """The tasks of the group's parameters that have a gradient. Their step counters go in `counters`."""
+        group = self.param_groups[number]
+        found = [grads.get(p, p.grad) if grads else p.grad for p in group["params"]]
+        places = [place for place, grad in enumerate(found) if grad is not None]
+        if not places:
+            return None
+        params, names = [group["params"][place] for place in places], MOMENTS[: 3 if group["amsgrad"] else 2]
+        states = [self.state[param] for param in params]
+        dtypes = (
+            [torch.float32] * len(params) if group["fp32_optimizer_states"] else [p.dtype for p in params]
+        )
+        new = [i for i, state in enumerate(states) if "step" not in state or names[-1] not in state]
+        for i in new:  # the moments start at zero
+            states[i].setdefault("step", _step_counter(0))
+            for name in (name for name in names if name not in states[i]):
+                states[i][name] = torch.zeros_like(params[i], dtype=dtypes[i])
+
+        counters += (own := [state["step"] for state in states])
+        steps = list(map(Tensor.item, own))
+        distinct = {step: which for which, step in enumerate(set(steps))}  # a parameter may have missed some
+        try:
+            return Tasks(
+                constants=[_constants(group, step + 1, grad_scale) for step in distinct],
+                which=[distinct[step] for step in steps],
+                weights=params,
+                grads=[found[place] for place in places],
+                copies={i: copies[p] for i, p in enumerate(params) if p in copies} if copies else {},
+                moments=[[state[name] for state in states] for name in names],
+                moment_dtypes=dtypes,
+            )
+        except RefusedError as refused:
+            i, error = refused.args
+            if i in new and not steps[i]:  # its new moments may have the refused layout or device
+                states[i].clear()
+            raise type(error)(f"CPUAdam, parameter {places[i]} of group {number}: {error}") from None
 
 
 def _state_dtype(param: Tensor, group: dict[str, Any]) -> torch.dtype:

@@ -16,7 +16,7 @@ from zmoe_lab.device import Accelerator
 from zmoe_lab.events import Hooks, WeightsEdited
 from zmoe_lab.zero.consistency.backward import BackwardPlanner, GraphInfo, inspect_graph
 from zmoe_lab.zero.consistency.changes import Changes
-from zmoe_lab.zero.core.all_gather import all_gather_weights
+from zmoe_lab.zero.core.all_gather import WeightGathers
 from zmoe_lab.zero.core.buckets import BucketRule
 from zmoe_lab.zero.core.norm import NormShare, local_shares
 from zmoe_lab.zero.core.reducer import BackwardPlan, Reducer
@@ -47,6 +47,7 @@ class ShardedModel:
         self.trained = [shard for shard in self.shards.values() if shard.master is not None]
         self.with_gradient: set[Shard] = set()  # those that required grad in some micro-batch of this window
         self.loss_scale = 1.0  # what the gradients of this window are still multiplied by
+        self._gathers = WeightGathers(settings.allgather_bucket_size, accelerator)
         self._norm_group = groups.everyone("norm")
 
         params = [s.param for s in self.shards.values() if self.updater and s.param.requires_grad]
@@ -86,9 +87,12 @@ class ShardedModel:
         assert self.updater is not None
         shards = [shard for shard in self.trained if shard in self.with_gradient]
         with self.changes.around_update(shards):
-            self.updater.step(shards, grad_scale)
-            self.zero_pruned(shards)
-            self.refresh(shards)
+            self.updater.step(shards, grad_scale, self._hand_out)
+            self._gathers.finish()
+
+    def _hand_out(self, shards: Sequence[Shard]) -> None:
+        self.zero_pruned(shards)
+        self.start_refresh(shards)
 
     def zero_pruned(self, shards: Sequence[Shard]) -> None:
         """Momentum would move pruned weights away from zero. Masking before `refresh` costs no traffic."""
@@ -99,9 +103,13 @@ class ShardedModel:
 
     def refresh(self, shards: Sequence[Shard]) -> None:
         """Bring new masters to the working weights of every rank. All ranks must call this together."""
+        self.start_refresh(shards)
+        self._gathers.finish()
+
+    def start_refresh(self, shards: Sequence[Shard]) -> None:
         copy_to_working_weights(shards, self.accelerator)
         if self.settings.sharding.optimizer_state:  # from stage 1 on, a rank has updated only its own chunks
-            all_gather_weights(self._to_gather(shards), self.settings.allgather_bucket_size, self.accelerator)
+            self._gathers.start(self._to_gather(shards))
 
     def start_window(self) -> None:
         """Forget the gradients so far."""

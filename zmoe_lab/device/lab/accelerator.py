@@ -61,6 +61,14 @@ class LabAccelerator(Accelerator):
             torch.autograd.graph.increment_version(target)  # as `copy_` does, for autograd's checks
         return marker
 
+    @contextmanager
+    def after_copies(self) -> Iterator[None]:
+        before, identity.current_stream = identity.current_stream, lambda: "copy"
+        try:
+            yield
+        finally:
+            identity.current_stream = before
+
     def check_host_access(self, tensors: Iterable[Tensor], write: bool) -> None:
         if machine.checking:
             with torch._C.DisableTorchFunctionSubclass():

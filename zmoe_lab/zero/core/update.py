@@ -2,9 +2,17 @@
 
 Any element-wise optimizer works unchanged. It is handed the fp32 masters of this rank's chunks in place of
 the parameters. It makes its state to match them, so that state is sharded too, and on the host under offload.
+
+Under offload the step is a pipeline. While the host updates one batch of parameters, the batch before it is
+uploaded and gathered:
+
+    host           | Adam 0 | Adam 1 | Adam 2 |
+    copies                  | up 0 | | up 1 | | up 2 |
+    communication                  | gather 0 | gather 1 | gather 2 |
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -12,12 +20,15 @@ from torch.optim import Optimizer
 
 from zmoe_lab.device import Accelerator
 from zmoe_lab.optim import CPUAdam
+from zmoe_lab.optim.cpu_adam import Update
 from zmoe_lab.zero.core.shard import Shard, copy_of
 from zmoe_lab.zero.settings import ZeroSettings
 
 # For `lab`'s modelled clock: how often Adam reads or writes an fp32 array. A fused kernel reads the weight,
 # the gradient and two moments and writes three of them; torch's default makes a pass for each operation.
 _FUSED_PASSES, _UNFUSED_PASSES = 7, 22
+# Only the last batch's upload and gather are not hidden, but each batch costs some launches.
+_BATCHES, _SMALLEST_BATCH = 12, 1 << 17
 
 
 class Updater:
@@ -38,6 +49,9 @@ class Updater:
             group["params"] = [self._make_master(shard) for shard in shards if shard.param.requires_grad]
             for shard in shards:  # a frozen one may have left full-sized initial state behind
                 optimizer.state.pop(shard.param, None)
+        self._batches = _split(
+            [s for s in shard_of.values() if s in self.masters], settings.reduce_bucket_size
+        )
 
     def _make_master(self, shard: Shard) -> Tensor:
         def chunk_as(dtype: torch.dtype) -> Tensor:
@@ -56,19 +70,49 @@ class Updater:
             self.optimizer.state[master][key] = value
         return master
 
-    def step(self, shards: Sequence[Shard], grad_scale: float) -> None:
-        """Update the masters of `shards` with `grad_scale` times their gradients, and round them."""
+    def step(
+        self, shards: Sequence[Shard], grad_scale: float, hand_out: Callable[[Sequence[Shard]], None]
+    ) -> None:
+        """Update the masters of `shards` with `grad_scale` times their gradients, and round them.
+
+        `hand_out` is called with each batch of them as soon as it is done.
+        """
         grads = {self.masters[shard]: shard.grad for shard in shards if shard.grad is not None}
         rounded = {master: s.rounded for s, master in self.masters.items() if s.rounded is not None}
-        if not self._on_host:
-            self._apply(grads, grad_scale, rounded)
+        if self._on_host:
+            self._accelerator.check_host_access([*grads, *grads.values(), *rounded.values()], write=True)
+        if not self._is_pipelined():
+            with self._timed(grads):
+                self._apply(grads, grad_scale, rounded)
+            hand_out(shards)
             return
-        # Under offload the same work is done by the host, and `lab` checks and times that.
-        self._accelerator.check_host_access([*grads, *grads.values(), *rounded.values()], write=True)
+
+        def in_batches(update: Update) -> None:
+            for planned in self._batches:
+                batch = [shard for shard in planned if self.masters[shard] in grads]
+                masters = [self.masters[shard] for shard in batch]
+                with self._timed(masters):
+                    update(masters)
+                hand_out(batch)
+
+        self.optimizer.step(grads=grads, grad_scale=grad_scale, copies=rounded, in_batches=in_batches)  # type: ignore[call-overload]
+
+    def _is_pipelined(self) -> bool:
+        """Other optimizers take their step all at once. A hook may still change the weights after it."""
+        return (
+            self._on_host
+            and type(self.optimizer) is CPUAdam
+            and not self.optimizer._optimizer_step_post_hooks
+        )
+
+    @contextmanager
+    def _timed(self, masters: Iterable[Tensor]) -> Iterator[None]:
+        """Under offload the host does the work, and `lab`'s clock must be told how much that is."""
         fused = isinstance(self.optimizer, CPUAdam) or self.optimizer.defaults.get("fused")
-        nbytes = (_FUSED_PASSES if fused else _UNFUSED_PASSES) * sum(master.nbytes for master in grads)
-        with self._accelerator.host_work(type(self.optimizer).__name__, nbytes):
-            self._apply(grads, grad_scale, rounded)
+        nbytes = (_FUSED_PASSES if fused else _UNFUSED_PASSES) * sum(master.nbytes for master in masters)
+        name = type(self.optimizer).__name__
+        with self._accelerator.host_work(name, nbytes) if self._on_host and nbytes else nullcontext():
+            yield
 
     def _apply(self, grads: dict[Tensor, Tensor], grad_scale: float, rounded: dict[Tensor, Tensor]) -> None:
         """This is where gradients are clipped and applied: `grad_scale` holds the clip factor."""
@@ -91,6 +135,20 @@ class Updater:
         master = self.masters[shard]
         state = self.optimizer.state.get(master, {})
         return {key: value for key, value in state.items() if _is_per_element(key, value, master.shape)}
+
+
+def _split(shards: list[Shard], bucket_size: int) -> list[list[Shard]]:
+    """The pipeline's batches. They depend only on the parameters' sizes, so all ranks make the same ones."""
+    size = min(bucket_size, max(sum(shard.numel for shard in shards) // _BATCHES, _SMALLEST_BATCH))
+    batches: list[list[Shard]] = []
+    filled = 0
+    for shard in shards:
+        if not batches or filled + shard.numel > size:
+            batches.append([])
+            filled = 0
+        batches[-1].append(shard)
+        filled += shard.numel
+    return batches
 
 
 def _is_per_element(key: str, value: object, shape: torch.Size) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from zmoe_lab.comm import collectives
-from zmoe_lab.device import Accelerator
+from zmoe_lab.device import Accelerator, Marker
 from zmoe_lab.events import Hooks, ParameterGathered, ParameterReleased
 from zmoe_lab.zero.core.shard import Shard, State
 from zmoe_lab.zero.stage3 import placeholder
@@ -32,6 +32,7 @@ class Gatherer:
     ) -> None:
         self._accelerator, self._listeners, self._on_use = accelerator, listeners, on_use
         self._in_flight: dict[Shard, collectives.Pending] = {}
+        self._uploads: dict[Shard, Marker] = {}
         self.live: dict[Shard, None] = {}  # an ordered set: those that have memory
         self.live_numel = self.live_bytes = 0
 
@@ -40,12 +41,13 @@ class Gatherer:
         """SHARDED -> IN_FLIGHT."""
         unsharded = shard.unsharded
         unsharded.untyped_storage().resize_(unsharded.nbytes)
-        if shard.sharded.device == unsharded.device:
-            unsharded[shard.index].copy_(shard.sharded)
+        is_offloaded = shard.sharded.device != unsharded.device
+        if is_offloaded:  # compute does not wait for the upload yet, so a prefetched one overlaps with it
+            self._uploads[shard] = self._accelerator.copy_async(unsharded[shard.index], shard.sharded)
         else:
-            self._accelerator.copy_async(unsharded[shard.index], shard.sharded).wait()
+            unsharded[shard.index].copy_(shard.sharded)
         with self._accelerator.label(f"gather {shard.name}"):
-            self._in_flight[shard] = collectives.all_gather(unsharded, shard.group)
+            self._in_flight[shard] = collectives.all_gather(unsharded, shard.group, is_offloaded)
         shard.state = State.IN_FLIGHT
         self.live[shard] = None
         self._count(shard, +1)
@@ -56,6 +58,8 @@ class Gatherer:
     def wait(self, shard: Shard) -> None:
         """IN_FLIGHT -> UNSHARDED."""
         if shard.state is State.IN_FLIGHT:
+            if shard in self._uploads:
+                self._uploads.pop(shard).wait()
             self._in_flight.pop(shard).wait()
             placeholder.reveal(shard.param, shard.unpadded(shard.unsharded))
             shard.state = State.UNSHARDED
