@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-NAMES = ["cpu_adam", "step", "tracing", "launch", "lab_device", "views", "playground", "planner"]
+NAMES = [
+    "cpu_adam",
+    "step",
+    "pipeline",
+    "tracing",
+    "launch",
+    "first_picture",
+    "lab_device",
+    "views",
+    "playground",
+    "planner",
+]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from {', '.join(NAMES)}.")

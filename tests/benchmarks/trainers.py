@@ -64,7 +64,7 @@ def model_and_loss(work, moe_class=None):
     return model, loss
 
 
-def _config(work, mode, **zero):
+def config(work, mode, **zero):
     return {
         "train_micro_batch_size_per_gpu": work.sequences,
         "gradient_clipping": 1.0,
@@ -89,8 +89,8 @@ def _engine_step(engine, loss):
 
 def ours(work, mode, **zero):
     model, loss = model_and_loss(work, zl.MoE if mode.moe else None)
-    config = _config(work, mode, overlap_comm=True, **zero)
-    return _engine_step(zl.initialize(model=model, config=config)[0], loss)
+    settings = config(work, mode, overlap_comm=True, **zero)
+    return _engine_step(zl.initialize(model=model, config=settings)[0], loss)
 
 
 def deepspeed(work, mode, **zero):
@@ -103,8 +103,8 @@ def deepspeed(work, mode, **zero):
     groups = list(split(groups)) if mode.moe else [groups]
     # With offload it builds its own CPUAdam. Without, torch's fused kernel is its quickest choice here.
     optimizer = None if mode.offload else torch.optim.AdamW(groups, lr=1e-4, fused=True)
-    config = _config(work, mode, **zero)
-    engine = library.initialize(model=model, optimizer=optimizer, model_parameters=groups, config=config)[0]
+    settings = config(work, mode, **zero)
+    engine = library.initialize(model=model, optimizer=optimizer, model_parameters=groups, config=settings)[0]
     return _engine_step(engine, loss)
 
 

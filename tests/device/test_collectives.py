@@ -114,13 +114,15 @@ def waiting_holds_the_stream_and_not_the_host():
         assert [event.op for event in heard(HostWaited)] == ["barrier"]
 
 
-def control_traffic_takes_no_time():
+def control_traffic_holds_the_host_and_not_the_device():
     lab, control = current(), dist.new_group(backend="gloo", group_desc="control")
-    torch.ones(100_000, device="lab")
-    times = lab.now_us(), lab.stream_us()
+    dist.barrier(control)
+    torch.ones(10_000_000, device="lab")
+    host_us, device_us = lab.now_us(), lab.stream_us()
     dist.all_reduce(torch.ones(1000), group=control)
     dist.barrier(control)
-    assert (lab.now_us(), lab.stream_us()) == times
+    assert lab.now_us() == pytest.approx(host_us + 2 * lab.profile.message_us)
+    assert lab.stream_us() == device_us
 
 
 def strict_mode_guards_the_buffer():
@@ -199,7 +201,7 @@ def sync_batch_norm_is_batch_norm_over_all_ranks():
         every_call_is_announced_on_any_device,
         the_rules_are_nccls,
         waiting_holds_the_stream_and_not_the_host,
-        control_traffic_takes_no_time,
+        control_traffic_holds_the_host_and_not_the_device,
         strict_mode_guards_the_buffer,
         a_later_wait_covers_earlier_collectives,
         a_buffer_stays_allocated_until_the_wait,

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zmoe_lab.comm import collectives, messages
-from zmoe_lab.comm.messages import Message, RankMismatchError, Replies
+from zmoe_lab.comm import collectives, control
+from zmoe_lab.comm.control import Message, RankMismatchError, Replies, channel
 
 
 class Blank(NamedTuple):
@@ -46,7 +46,7 @@ class Launch(NamedTuple):
         return self.start.__name__ in ("all_reduce", "reduce_scatter")
 
 
-class Round(NamedTuple):
+class Exchanged(NamedTuple):
     """A message of this rank's, and the replies to it."""
 
     message: Message
@@ -60,13 +60,13 @@ class Round(NamedTuple):
 
 @dataclass
 class Tape:
-    entries: list[Launch | Round] = field(default_factory=list)
+    entries: list[Launch | Exchanged] = field(default_factory=list)
     # False if the ranks also exchanged data that cannot be predicted, as in dropless routing.
     is_replayable: bool = True
 
     @property
-    def rounds(self) -> list[Round]:
-        return [entry for entry in self.entries if isinstance(entry, Round)]
+    def exchanges(self) -> list[Exchanged]:
+        return [entry for entry in self.entries if isinstance(entry, Exchanged)]
 
     def join_with_zeros(self, start: int = 0) -> None:
         with _watching(None):
@@ -84,9 +84,9 @@ class Pass:
 
     def replies_to(self, message: Message) -> Replies:
         entry = self._expected()
-        if not (isinstance(entry, Round) and entry.covers(message)):
+        if not (isinstance(entry, Exchanged) and entry.covers(message)):
             self._leave_tape(message.place)
-            entry = Round(message, send(message))
+            entry = Exchanged(message, _send(message))
         self.tape.entries.append(entry)
         return entry.replies
 
@@ -96,7 +96,7 @@ class Pass:
         if launch != self._expected(may_flush=not launch.is_reduction):
             self._leave_tape(f"starts another {start.__name__}")
         self.tape.entries.append(launch)
-        self.tape.is_replayable &= messages.group() not in launch.args
+        self.tape.is_replayable &= control.group() not in launch.args
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -105,7 +105,7 @@ class Pass:
             if self._expected() is not None:
                 self._leave_tape("has ended its pass")
 
-    def _expected(self, may_flush: bool = True) -> Launch | Round | None:
+    def _expected(self, may_flush: bool = True) -> Launch | Exchanged | None:
         """The tape's next entry. Buckets that the other ranks flush at this point are flushed first."""
         while self.followed and len(self.tape.entries) < len(self.followed.entries):
             position = len(self.tape.entries)
@@ -121,54 +121,20 @@ class Pass:
             return
         self.followed, position = None, len(self.tape.entries)
         rest = Tape(tape.entries[position:])
-        if rest.rounds:
-            before = rest.rounds[0].message.place
+        if rest.exchanges:
+            before = rest.exchanges[0].message.place
             place += ", with more tokens than before" if before == place else f" (earlier passes: {before})"
         if self._is_static:
             raise not_static(place)
         if rest.entries:
             rest.join_with_zeros()
-            send(Message(place, key=-position))  # no hash is negative
+            _send(Message(place, key=-position))  # no hash is negative
 
 
-class Shared:
-    """What all engines of a process share, because their messages go over one group."""
-
-    def __init__(self) -> None:
-        self.running: Pass | None = None
-        self.mismatches = 0  # so far; after one, the ranks no longer have the same tapes
-        # The tapes that a rank may follow now without waiting for replies, by `Message.replays`.
-        self.next_tapes: dict[int, Tape] = {}
-
-
-shared = Shared()
-
-
-def replies_to(message: Message) -> Replies:
-    return shared.running.replies_to(message) if shared.running else send(message)
-
-
-def send(message: Message) -> Replies:
-    """Really exchange `message`, and wait. It raises if the ranks are at different places."""
-    return post(message)()
-
-
-def post(message: Message) -> Callable[[], Replies]:
-    """The first half of `send`. Calling the result is the second."""
-    next_tapes, shared.next_tapes = shared.next_tapes, {}
-    with _watching(None):
-        wait_for_replies = messages.post(message)
-
-    def wait() -> Replies:
-        replies = wait_for_replies()
-        if replies.mismatch:
-            shared.mismatches += 1
-            if any(replies.replays) and not message.replays:  # some ranks will look only after their pass
-                next_tapes[max(replies.replays)].join_with_zeros()
-            raise RankMismatchError(replies.mismatch)
-        return replies
-
-    return wait
+def join_ranks_ahead(tapes: dict[int, Tape], mine: Message, replies: Replies) -> None:
+    """After a mismatch: some ranks may be following one of `tapes`, and hear of it only at its end."""
+    if any(replies.replays) and not mine.replays:
+        tapes[max(replies.replays)].join_with_zeros()
 
 
 def not_static(place: str) -> RankMismatchError:
@@ -178,11 +144,17 @@ def not_static(place: str) -> RankMismatchError:
     )
 
 
+def _send(message: Message) -> Replies:
+    with _watching(None):  # the message's own collective belongs on no tape
+        return control.send(message)
+
+
 @contextmanager
 def _watching(running: Pass | None) -> Iterator[None]:
-    before = shared.running, collectives.before_start
-    shared.running, collectives.before_start = running, running.before_collective if running else None
+    before = channel.intercept, collectives.before_start
+    hooks = (running.replies_to, running.before_collective) if running else (None, None)
+    channel.intercept, collectives.before_start = hooks
     try:
         yield
     finally:
-        shared.running, collectives.before_start = before
+        channel.intercept, collectives.before_start = before

@@ -80,7 +80,7 @@ def initialize(
         spreading.expert_parallel(model, settings.ep_size)
     spread_blocks = spreading.take_in_later_changes(model, optimizer)
     engine = Engine(model, optimizer, scheduler, parsed, settings, parts, accelerator)
-    engine.zero.planner.steady.static = static
+    engine.zero.choose_checks(static)
     spreading.attach(spread_blocks, engine.hooks)
     engine._prepare_for_scripts(args, loader)
     return engine, optimizer, loader, scheduler

@@ -16,6 +16,7 @@ from zmoe_lab.device import Accelerator
 from zmoe_lab.events import Hooks, WeightsEdited
 from zmoe_lab.zero.consistency.backward import BackwardPlanner, GraphInfo, inspect_graph
 from zmoe_lab.zero.consistency.changes import Changes
+from zmoe_lab.zero.consistency.steady import SteadyState
 from zmoe_lab.zero.core.all_gather import WeightGathers
 from zmoe_lab.zero.core.buckets import BucketRule
 from zmoe_lab.zero.core.norm import NormShare, local_shares
@@ -55,6 +56,15 @@ class ShardedModel:
         self.handles += gradient_hooks
         self.changes = Changes(self.shard_of, self.updater, gradient_hooks, listeners, self.wait_for_copies)
         self.planner = BackwardPlanner(self.trained, self.reducer, self.changes, bucket_rule)
+        self._steady: SteadyState | None = None
+
+    def choose_checks(self, static: bool | None) -> None:
+        """Choose how often the hosts check on each other. `static` is the argument of `initialize`."""
+        self.planner.static = static
+        has_messages = any(shard.layout.ep_size > 1 or not shard.persistent for shard in self.shards.values())
+        if has_messages and static is not False and self._norm_group.size > 1:
+            self._steady = SteadyState(is_static=bool(static))
+            self.planner.checker = self._steady.backward
 
     def backward(
         self, loss: Tensor, divisor_of: Callable[[Shard], float], ends_window: bool, retain_graph: bool
@@ -88,7 +98,7 @@ class ShardedModel:
         shards = [shard for shard in self.trained if shard in self.with_gradient]
         with self.changes.around_update(shards):
             self.updater.step(shards, grad_scale, self._hand_out)
-            self._gathers.finish()
+            self._finish_refresh()
 
     def _hand_out(self, shards: Sequence[Shard]) -> None:
         self.zero_pruned(shards)
@@ -104,12 +114,16 @@ class ShardedModel:
     def refresh(self, shards: Sequence[Shard]) -> None:
         """Bring new masters to the working weights of every rank. All ranks must call this together."""
         self.start_refresh(shards)
-        self._gathers.finish()
+        self._finish_refresh()
 
     def start_refresh(self, shards: Sequence[Shard]) -> None:
         copy_to_working_weights(shards, self.accelerator)
         if self.settings.sharding.optimizer_state:  # from stage 1 on, a rank has updated only its own chunks
             self._gathers.start(self._to_gather(shards))
+
+    def _finish_refresh(self) -> None:
+        if self.settings.sharding.optimizer_state:
+            self._gathers.finish()
 
     def start_window(self) -> None:
         """Forget the gradients so far."""
@@ -142,7 +156,7 @@ class ShardedModel:
 
     def forward_pass(self, inputs: object) -> AbstractContextManager[None]:
         """A context around the model's forward."""
-        return self.planner.steady.forward(inputs)
+        return self._steady.forward(inputs) if self._steady else nullcontext()
 
     def _plan_backward(self, graph: GraphInfo, reduces: bool) -> AbstractContextManager[BackwardPlan]:
         """A context around the backward pass, which gives its plan."""

@@ -1,7 +1,7 @@
 """`lab` as the engine sees it."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -61,13 +61,8 @@ class LabAccelerator(Accelerator):
             torch.autograd.graph.increment_version(target)  # as `copy_` does, for autograd's checks
         return marker
 
-    @contextmanager
-    def after_copies(self) -> Iterator[None]:
-        before, identity.current_stream = identity.current_stream, lambda: "copy"
-        try:
-            yield
-        finally:
-            identity.current_stream = before
+    def after_copies(self) -> AbstractContextManager[object]:
+        return identity.on_stream("copy")
 
     def check_host_access(self, tensors: Iterable[Tensor], write: bool) -> None:
         if machine.checking:

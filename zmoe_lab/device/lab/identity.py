@@ -1,8 +1,8 @@
 """What the virtual accelerator is called in this process: `lab`, or `cuda` if it poses as a GPU."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +29,14 @@ class Identity:
     def name(self) -> str:
         """For messages."""
         return "virtual CUDA" if self.is_cuda else "lab"
+
+    @contextmanager
+    def on_stream(self, name: str) -> Iterator[None]:
+        before, self.current_stream = self.current_stream, lambda: name
+        try:
+            yield
+        finally:
+            self.current_stream = before
 
     def gpu_of(self, index: int) -> int:
         """Which of the host's GPUs that is. A script may show each rank only its own, as `cuda:0`."""

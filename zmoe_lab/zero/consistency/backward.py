@@ -4,12 +4,13 @@ Suppose that rank 1 does not use a parameter between two MoE layers. Rank 0 may 
 parameter's bucket while rank 1 waits for rank 0 in the next all-to-all, and both wait for ever.
 
 So each rank looks at its autograd graph first, and the ranks compare what they see. Only if their graphs
-match may a rank wait for a bucket while backward is running. `steady.py` decides when to hear the others.
+match may a rank wait for a bucket while backward is running.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from enum import Enum, auto
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -18,15 +19,16 @@ from torch import Tensor
 
 from zmoe_lab.comm import control
 from zmoe_lab.comm.all_to_all import AllToAll, AllToAllNode
-from zmoe_lab.comm.messages import Message, Replies
+from zmoe_lab.comm.control import Message, Replies
+from zmoe_lab.comm.replay import not_static
 from zmoe_lab.zero.consistency.changes import Changes
-from zmoe_lab.zero.consistency.steady import Graphs, SteadyState
-from zmoe_lab.zero.core.buckets import Bucket, BucketRule, plan_buckets
+from zmoe_lab.zero.core.buckets import BucketRule, plan_buckets
 from zmoe_lab.zero.core.reducer import BackwardPlan, Reducer
 from zmoe_lab.zero.core.shard import Shard
 
 Node = Any  # torch.autograd.graph.Node, whose type hides `_sequence_nr` and `variable`
 _AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_WARM_UP = 2  # passes with the same graph, after which the ranks expect it again
 
 
 class GraphInfo(NamedTuple):
@@ -81,30 +83,52 @@ class Gathers(NamedTuple):
 _NO_GATHERS = Gathers()
 
 
+class Graphs(Enum):
+    """How this rank's autograd graph compares with the others'."""
+
+    MATCH = auto()
+    DIFFER = auto()  # and all ranks know it
+    # The others repeat their last pass and have not heard of this graph, so this rank keeps to their order.
+    FOLLOW_OTHERS = auto()
+
+
+class GraphCheck(NamedTuple):
+    """The comparison of the graphs, in two halves. `steady.py` may put all of backward between them."""
+
+    message: Message
+    reduces: bool
+    may_be_late: bool
+    exchange: Callable[[], Replies]
+    conclude: Callable[[Replies], Graphs]
+
+
+# A context around backward that makes the check. It gets a function that flushes the next bucket.
+Checker = Callable[[GraphCheck, Callable[[], None]], AbstractContextManager[Graphs]]
+
+
+def check_at_once(check: GraphCheck, _: object) -> AbstractContextManager[Graphs]:
+    return nullcontext(check.conclude(check.exchange()))
+
+
 class BackwardPlanner:
     def __init__(self, trained: list[Shard], reducer: Reducer, changes: Changes, rule: BucketRule) -> None:
         self._trained, self._reducer, self._changes, self._rule = trained, reducer, changes, rule
-        self.steady = SteadyState()
+        self.checker: Checker = check_at_once
+        self.static: bool | None = None  # as `initialize` got it
         self.graphs = Graphs.MATCH  # in the latest pass
-        self._flush_order: list[Bucket] = []  # of the latest pass that reduced
+        # For passes that reduce and for those that do not: the last graph, and how often in a row all ranks
+        # have had it.
+        self._streaks: dict[bool, tuple[Message, int]] = {}
         self._had_late_gradients = False
+        self._flush_order: list[int] = []  # the buckets' numbers, in the latest pass that reduced
 
     @contextmanager
     def plan(self, graph: GraphInfo, reduces: bool, gathers: Gathers = _NO_GATHERS) -> Iterator[BackwardPlan]:
         """A context around backward."""
         self._changes.run_user_hooks_first()
-        facts = self._changes.facts()
-
-        def conclude(replies: Replies) -> None:
-            self._changes.conclude(facts, hashes_match=len(set(replies.extras)) == 1)
-
-        # The message also shows whether the user has changed something on only some of the ranks.
-        message = _describe(graph, reduces, gathers)._replace(extra=control.fingerprint(facts))
-        # If another rank's graph had a call that this one ignores, it would have to say so at once.
-        may_check_late = not gathers.ignores_some
         try:
             with (
-                self.steady.backward(message, reduces, may_check_late, conclude, self._flush_next) as graphs,
+                self.checker(self._check(graph, reduces, gathers), self._flush_next) as graphs,
                 ExitStack() as hooks,
             ):
                 self.graphs = graphs
@@ -114,6 +138,29 @@ class BackwardPlanner:
             raise
         if reduces:
             self._flush_order = self._reducer.flushed
+
+    def _check(self, graph: GraphInfo, reduces: bool, gathers: Gathers) -> GraphCheck:
+        """The same message also shows whether the user has changed something on only some of the ranks."""
+        message, facts = _describe(graph, reduces, gathers), self._changes.facts()
+        last, streak = self._streaks.get(reduces, (message, 0))
+        sent = message._replace(extra=control.fingerprint(facts))
+
+        def exchange() -> Replies:
+            if not (self.static and streak >= _WARM_UP):
+                return control.send(sent)
+            if message != last:
+                raise not_static(f"{message.place}, with another graph than before")
+            return Replies([message.values * control.group().size], extras=(0,), replays=())
+
+        def conclude(replies: Replies) -> Graphs:
+            self._changes.conclude(facts, hashes_match=len(set(replies.extras)) == 1)
+            match = len(set(replies.values[0])) == 1
+            is_known = match and not graph.checkpoints  # what a checkpoint hides may still differ
+            self._streaks[reduces] = message, (streak * (message == last) + 1) * is_known
+            return Graphs.MATCH if match else Graphs.DIFFER
+
+        # If another rank's graph had a call that this one ignores, it would have to say so at once.
+        return GraphCheck(sent, reduces, not gathers.ignores_some, exchange, conclude)
 
     def _plan_for(self, graph: GraphInfo, hooks: ExitStack) -> BackwardPlan:
         if not self._reducer.buckets:
@@ -138,7 +185,7 @@ class BackwardPlanner:
     def _flush_next(self) -> None:
         """Flush the bucket that other ranks flush now, full or not. What it lacks is reduced later."""
         due = self._flush_order[len(self._reducer.flushed) :][:1]
-        self._reducer.flush_in_order(lambda bucket: bucket in due, "full on other ranks")
+        self._reducer.flush_in_order(lambda bucket: bucket.number in due, "full on other ranks")
 
     def _plan_buckets(self, graph: GraphInfo) -> None:
         """All ranks pack their buckets once, in the order of rank 0's first backward pass."""
@@ -156,7 +203,8 @@ class BackwardPlanner:
     def reduce_late_gradients(self) -> None:
         """A reentrant checkpoint can produce a gradient whose bucket has been flushed. Flush that again."""
         reducer = self._reducer
-        if self.steady.repeated and not self._had_late_gradients:  # the same graphs give none this time
+        is_steady = self._streaks[True][1] > _WARM_UP and self.static is not False
+        if is_steady and not self._had_late_gradients:  # the same graphs give none this time either
             if reducer.filling:
                 raise RuntimeError(
                     "A gradient came after its bucket had been reduced, which no earlier backward pass "
@@ -164,7 +212,7 @@ class BackwardPlanner:
                 )
             return
         (late,) = control.gather_at("finishes backward", len(reducer.filling))
-        self._had_late_gradients = any(late) or (self._had_late_gradients and self.steady.repeated)
+        self._had_late_gradients = any(late) or (self._had_late_gradients and self._streaks[True][1] > 1)
         if any(late):
             refilled = control.on_any_rank([bucket in reducer.filling for bucket in reducer.buckets])
             reducer.flush_and_wait(compress(reducer.buckets, refilled), "late gradient")

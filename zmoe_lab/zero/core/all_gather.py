@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from zmoe_lab.comm import collectives
+from zmoe_lab.comm import Layout, collectives
 from zmoe_lab.device import Accelerator
 from zmoe_lab.zero.core.shard import Shard
 
@@ -23,7 +23,7 @@ class WeightGathers:
         self._packs: deque[_Pack] = deque()
 
     def start(self, shards: Iterable[Shard]) -> None:
-        small: dict[object, list[Shard]] = {}
+        small: dict[tuple[Layout, torch.dtype], list[Shard]] = {}
         sizes: Counter[object] = Counter()
         with self._accelerator.label("updated weights"):
             for shard in shards:

@@ -60,7 +60,7 @@ class Reducer:
         self._in_flight: deque[Reduction] = deque()
         self._unsent: list[deque[Bucket]] = []  # what this backward pass still has to flush, per queue
         self.arrived: set[Shard] = set()  # the gradients of this backward pass
-        self.flushed: list[Bucket] = []  # in this backward pass, in order
+        self.flushed: list[int] = []  # the buckets' numbers in this backward pass, in order
         self._last_offload: Marker | None = None
 
     def set_buckets(self, queues: list[list[Bucket]]) -> None:
@@ -99,7 +99,7 @@ class Reducer:
         if self._listeners:
             self._listeners.emit(self._describe(bucket, reason))
         self._in_flight.append(self._reduce(self.filling.pop(bucket)))
-        self.flushed.append(bucket)
+        self.flushed.append(bucket.number)
         bucket.was_sent = True
 
         # Each bucket in flight holds memory, so only a few may be. With no overlap, none may.

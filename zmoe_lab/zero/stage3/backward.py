@@ -14,8 +14,7 @@ from typing import NamedTuple
 import torch
 
 from zmoe_lab.comm import control
-from zmoe_lab.zero.consistency.backward import Gathers, GraphInfo
-from zmoe_lab.zero.consistency.steady import Graphs
+from zmoe_lab.zero.consistency.backward import Gathers, GraphInfo, Graphs
 from zmoe_lab.zero.core.shard import Shard
 from zmoe_lab.zero.stage3.coordinator import ParameterCoordinator
 
