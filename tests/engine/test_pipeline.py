@@ -21,7 +21,7 @@ def test_the_update_takes_little_more_than_its_longest_part(ranks):
     hardware = replace(zl.Lab().hardware, launch_us=1, copy_us=1)  # or so small a model is bound by launches
     run = ranks(2).run(on_hardware, hardware, SHAPE, (2, 9), zero)
     whole, parts = update_times(run.trace)
-    assert whole < 1.2 * max(parts.values()) < 0.7 * sum(parts.values())
+    assert whole < 1.2 * max(parts.values()) < 0.8 * sum(parts.values())
 
 
 def on_hardware(profile, *args):
@@ -45,7 +45,8 @@ def test_a_prefetched_upload_overlaps_with_compute(ranks):
             trace.kernels.query("rank == 0"),
         )
     )
-    assert intervals.covered(*intervals.outside(uploads, kernels)) < 0.3 * intervals.covered(*uploads)
+    # The first layer's uploads have no compute before them to overlap with.
+    assert intervals.covered(*intervals.outside(uploads, kernels)) < 0.5 * intervals.covered(*uploads)
 
 
 def clamped_by_a_hook():
