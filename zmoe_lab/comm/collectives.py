@@ -6,16 +6,15 @@ A `matrix` has one row per rank of the group. On an accelerator each is one call
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import wraps
 from typing import Any, ParamSpec
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from zmoe_lab import device
 from zmoe_lab.comm.groups import Group
+from zmoe_lab.device import direct
 
 # Older releases of torch know these two by other names.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -71,7 +70,7 @@ def reduce_scatter(out: Tensor, matrix: Tensor, group: Group) -> Pending:
         out.copy_(matrix[0])
         return Pending()
     if matrix.is_cpu:
-        return _on_host("reduce_scatter", _host_reduce_scatter, group, out, matrix)
+        return _on_host("reduce_scatter", direct.reduce_scatter, group, out, matrix)
     return Pending(_reduce_scatter(out, matrix.view(-1), group=group.handle, async_op=True))
 
 
@@ -82,7 +81,7 @@ def all_gather(matrix: Tensor, group: Group, after_copies: bool = False) -> Pend
         return Pending()
     own = matrix[group.index]
     if matrix.is_cpu:
-        return _on_host("all_gather", _host_all_gather, group, matrix, own)
+        return _on_host("all_gather", direct.all_gather, group, matrix, own)
     with device.current().after_copies() if after_copies else nullcontext():
         return Pending(_all_gather(matrix.view(-1), own, group=group.handle, async_op=True))
 
@@ -95,52 +94,7 @@ def all_to_all(
     return Pending(dist.all_to_all_single(out, rows, list(receive), list(send), group.handle, async_op=True))
 
 
-# The rest only makes runs on the CPU faster, and you can skip it. gloo's own reduce-scatter is a full
-# all-reduce, and its all-gather makes two needless copies. So for host tensors, the functions below send
-# each row straight to the rank that needs it.
-
-
 def _on_host(op: str, method: Callable[..., Any], group: Group, *tensors: Tensor) -> Pending:
+    """This only makes runs on the CPU faster than gloo's own collective would."""
     assert group.handle is not None
     return Pending(device.run_collective(device.Collective(op, group.handle, method, tensors, {})))
-
-
-def _host_all_gather(group: dist.ProcessGroup, matrix: Tensor, own: Tensor) -> "_Messages":
-    peers = _peers(group)
-    return _Messages(group, [own] * len(peers), [matrix[peer] for peer in peers], matrix)
-
-
-def _host_reduce_scatter(group: dist.ProcessGroup, out: Tensor, matrix: Tensor) -> "_Messages":
-    peers, own = _peers(group), matrix[group.rank()]
-    if out.data_ptr() == own.data_ptr():
-        incoming = addends = [torch.empty_like(own) for _ in peers]
-    else:  # the first peer's row can be received straight into the result
-        incoming = [out, *(torch.empty_like(own) for _ in peers[1:])]
-        addends = [own, *incoming[1:]]
-    return _Messages(group, [matrix[peer] for peer in peers], incoming, out, addends)
-
-
-def _peers(group: dist.ProcessGroup) -> list[int]:
-    return [(group.rank() + distance) % group.size() for distance in range(1, group.size())]
-
-
-class _Messages:
-    """One row on its way to each peer and one from each, and what to add to `result` when they are here."""
-
-    def __init__(
-        self, group: dist.ProcessGroup, outgoing: list[Tensor], incoming: list[Tensor], result: Tensor,
-        addends: Sequence[Tensor] = (),
-    ) -> None:  # fmt: skip
-        # gloo is called below the process group, so that a trace shows one collective and not its messages.
-        gloo: Any = group._get_backend(torch.device("cpu"))
-        self._gloo, self._result, self._addends, peers = gloo, result, addends, _peers(group)
-        self._works = [gloo.recv([row], peer, 0) for peer, row in zip(peers, incoming, strict=True)]
-        self._works += [gloo.send([row], peer, 0) for peer, row in zip(peers, outgoing, strict=True)]
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        # Without this argument, gloo would use the timeout that the group was made with, not the present one.
-        for work in self._works:
-            work.wait(timeout or self._gloo.options._timeout)
-        for addend in self._addends:
-            self._result.add_(addend)
-        return True
