@@ -4,10 +4,11 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from zmoe_lab import aliases
+from zmoe_lab import aliases, head_start
 from zmoe_lab.moved import MovedModules
 
 sys.meta_path += [MovedModules(), aliases.AliasModules(__name__)]
+head_start.start_in_notebook()
 
 __version__ = "0.1.0"
 

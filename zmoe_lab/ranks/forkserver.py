@@ -6,12 +6,10 @@ runs the user's script again in every child, and is shared with whatever else th
 
 import atexit
 import gc
-import json
 import os
 import signal
 import socket
 import struct
-import subprocess
 import sys
 import threading
 import traceback
@@ -22,8 +20,7 @@ from importlib import import_module
 from multiprocessing.connection import wait
 from typing import NoReturn
 
-from zmoe_lab import device
-from zmoe_lab.ranks.messages import import_path
+from zmoe_lab import device, head_start
 
 # What a first training step imports. `torch.optim` pulls in `torch._dynamo`, which takes seconds.
 PRELOAD = (
@@ -35,10 +32,10 @@ PRELOAD = (
     "zmoe_lab.tracing.sources.native",
 )
 NUMBER = struct.Struct("q")  # a rank's pid, and later its exit code, on its status socket
-_BOOT = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as s; s.serve()"
+_BOOT = head_start.BOOT
 
 _lock = threading.Lock()
-_server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+_server: head_start.Server | None = None
 
 
 def _running_server() -> socket.socket:
@@ -47,36 +44,27 @@ def _running_server() -> socket.socket:
     if not hasattr(os, "fork"):
         raise OSError("Local ranks need fork(), which Windows lacks. Run zmoe_lab inside WSL 2.")
     with _lock:
+        if _server is None and head_start.unclaimed:
+            _server = head_start.unclaimed.pop()
         # The server never writes, so its socket is readable only once it has died.
         if _server is not None and wait([_server[1]], 0):
-            _server[0].wait()
-            _server[1].close()
+            _stop_server()
             _server = None
-        if _server is None:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-c", _BOOT, json.dumps(import_path()), str(theirs.fileno())],
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    env={**os.environ, "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES"},  # for macOS
-                    start_new_session=True,  # Ctrl-C reaches the parent alone, which decides what to do
-                )
-            _server = process, ours
+        _server = _server or head_start.start_server(_BOOT)
         return _server[1]
 
 
 @atexit.register
 def _stop_server() -> None:
     if _server is not None:
-        process, requests = _server
-        requests.close()
-        try:
-            process.wait(timeout=2)
-        except subprocess.TimeoutExpired:  # it is still importing
-            process.kill()
-            process.wait()
+        head_start.stop_server(_server, patience_s=2)
+
+
+def start_beside(modules: Sequence[str]) -> None:
+    """Import `modules` here while the server imports its own, when this process would only be waiting."""
+    _running_server()
+    for name in modules:
+        import_module(name)
 
 
 def request_fork(status: socket.socket, files: Sequence[int]) -> None:
@@ -136,6 +124,7 @@ def _preload() -> None:
         with suppress(KeyError, OSError):  # importing dynamo made this empty folder; it makes it again on use
             os.rmdir(os.environ["TORCHINDUCTOR_CACHE_DIR"])
     gc.freeze()  # or a rank's first collection would copy every page that holds an object
+    gc.enable()
 
 
 def _fork(files: list[int], inherited: list[socket.socket]) -> int:

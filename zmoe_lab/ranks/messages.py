@@ -11,7 +11,7 @@ Frame = tuple[str, int, str]  # file, line, function
 Waiting = Literal["", "collective", "device", "backward"]  # what a rank may be blocked in; see `blocking`
 
 
-def import_path() -> list[str]:
+def _import_path() -> list[str]:
     return [str(entry) for entry in sys.path]
 
 
@@ -26,7 +26,7 @@ class Surroundings:
     """The parent's directory, path and so on, now. A fork inherits only those of the first launch."""
 
     cwd: str = field(default_factory=os.getcwd)
-    path: list[str] = field(default_factory=import_path)
+    path: list[str] = field(default_factory=_import_path)
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
     sources: dict[str, list[str]] = field(default_factory=_cell_sources)
 

@@ -9,7 +9,7 @@ from typing import Self
 
 from zmoe_lab.comm.world import LOOPBACK
 from zmoe_lab.device import resolve
-from zmoe_lab.ranks import cells
+from zmoe_lab.ranks import cells, forkserver
 from zmoe_lab.ranks.job import Job
 from zmoe_lab.ranks.live import LiveDashboard
 from zmoe_lab.ranks.messages import Call, Join, Surroundings
@@ -55,6 +55,8 @@ class World:
 
     def start(self) -> None:
         self._idle_us = 0.0
+        if cells.shell():  # a notebook goes on to show the run
+            forkserver.start_beside(["zmoe_lab.views.widgets.dashboard"])
         try:
             # Bound here, because a store that binds for itself listens on every interface.
             with socket.create_server((LOOPBACK, 0), backlog=self.size + 8) as store:

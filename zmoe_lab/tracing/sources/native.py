@@ -46,6 +46,9 @@ class NativeSource(Source):
 
     def _on_event(self, event: events.Event) -> None:
         recorder, engine = self._recorder, self._engine
+        if type(event) is events.Worked and recorder.running:  # most events are kernels, so take a short cut
+            recorder.timeline.record(event)
+            return
         if isinstance(event, events.PhaseStarted | events.PhaseEnded):
             event = self._numbered(event)
         if isinstance(event, events.PhaseStarted) and event.phase == "backward":

@@ -8,6 +8,7 @@ from html import escape
 import numpy as np
 
 from zmoe_lab.checks import Finding, Report, diagnose
+from zmoe_lab.checks.diagnosis import latest_reports
 from zmoe_lab.checks.finding import Severity
 from zmoe_lab.checks.report import title_of
 from zmoe_lab.markup import prose_html
@@ -25,7 +26,8 @@ _SITE = re.compile(r"\S*[/\\](\S+:\d+)")
 
 @once
 def report_of(source: ViewSource) -> Report:
-    return diagnose(source.trace)
+    report = latest_reports.get(source.trace)
+    return diagnose(source.trace) if report is None else report
 
 
 def state_of(finding: Finding, source: ViewSource) -> ViewState:
