@@ -99,6 +99,7 @@ def many_small_tensors(deepspeed, rounds):
     optimizers = {OURS: CPUAdam(params, **SETTINGS)} | build_peers(params, deepspeed)
     timings = harness.interleave({name: optimizer.step for name, optimizer in optimizers.items()}, rounds)
     harness.report("500 tensors of 1,001 parameters", timings, OURS)
+    harness.verdict("Against torch", lead_over(timings, ["torch fused"]), 1.1)
 
 
 def main():

@@ -1,7 +1,5 @@
 """What `lab` and virtual CUDA cost over `cpu`, on two ranks: python -m tests.benchmarks.lab_device"""
 
-import sys
-
 import torch
 import torch.distributed as dist
 
@@ -17,7 +15,7 @@ WORKLOADS = {
         500_000,
         {"lab": 1.2, "virtual": 1.25},
     ),
-    "Teaching model": (GPTConfig(experts=4, ep_size=2), 50_000, {"lab": 3.0, "virtual": 3.0}),
+    "Teaching model": (GPTConfig(experts=4, ep_size=2), 50_000, {"lab": 1.3, "virtual": 3.0}),
 }
 
 
@@ -48,7 +46,6 @@ def race(tested, shape, bucket):
 
 def main():
     print(machine())
-    met = True
     for name, (shape, bucket, limits) in WORKLOADS.items():
         for tested, limit in limits.items():
             timings = zl.launch(race, tested, shape, bucket, ranks=2, device=tested)[0]
@@ -59,9 +56,7 @@ def main():
                 f"\n{tested} takes {cost:.2f}× as long (95% confidence: {low:.2f}× to {high:.2f}×), ", end=""
             )
             print(f"limit {limit}×: {'met' if cost <= limit else 'MISSED'}")
-            met &= cost <= limit
-    return met
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    main()

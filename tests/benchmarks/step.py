@@ -31,6 +31,10 @@ DEEPSPEED_SETTINGS = {
 
 def contenders(work, mode):
     builders = {"zmoe_lab": partial(trainers.ours, work, mode)}
+    if work is STATE_BOUND:
+        builders["zmoe_lab, with gloo's own collectives"] = partial(
+            trainers.ours_on_gloos_collectives, work, mode
+        )
     for settings in DEEPSPEED_SETTINGS[mode.stage]:
         if mode.moe and "reduce_scatter" in settings:  # DeepSpeed refuses that pair
             continue
@@ -83,7 +87,11 @@ def main():
         timings = launch(timed, builders, args.rounds)[0]
         harness.report(f"{work.name}, {mode}", timings, "zmoe_lab")
         best = min((name for name in timings if "DeepSpeed" in name), key=lambda name: timings[name].median)
-        targets = {best: 1.8, "FSDP2": 1.3} if work is STATE_BOUND else {best: 1.0, "no communication": 0.91}
+        targets = (
+            {best: 2, "FSDP2": 1.3, "DDP": 1.1}
+            if work is STATE_BOUND
+            else {best: 1.0, "no communication": 0.91}
+        )
         for peer in targets.keys() & timings.keys():
             harness.verdict(f"Against {peer}", timings["zmoe_lab"].speedup_over(timings[peer]), targets[peer])
         if not args.no_memory:

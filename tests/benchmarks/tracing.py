@@ -82,8 +82,9 @@ def main():
             zl.launch(overhead, build, work, rounds, ranks=2, device="cpu", timeout=None)[0]
             for work in (trainers.COMPUTE_BOUND, TINY)
         )
+        target = 0.98 if name.startswith("zmoe_lab") else 0.97
         harness.report(f"Tracing {name}, {STEPS} compute-bound steps", timings, "untraced")
-        harness.verdict("Speed while traced", timings["traced"].speedup_over(timings["untraced"]), 0.952)
+        harness.verdict("Speed while traced", timings["traced"].speedup_over(timings["untraced"]), target)
         low, high = timings["traced"].speedup_interval(timings["untraced"])
         print(f"95% confidence interval: {low:.3f}× to {high:.3f}×")
         added = (tiny["traced"].median - tiny["untraced"].median) / STEPS

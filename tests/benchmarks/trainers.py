@@ -1,6 +1,7 @@
 """One training step of the same GPT on each engine. Every function here returns a step to call."""
 
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 import zmoe_lab as zl
 from tests import peers
+from zmoe_lab.comm import collectives
 from zmoe_lab.models import GPT, GPTConfig
 
 
@@ -91,6 +93,19 @@ def ours(work, mode, **zero):
     model, loss = model_and_loss(work, zl.MoE if mode.moe else None)
     settings = config(work, mode, overlap_comm=True, **zero)
     return _engine_step(zl.initialize(model=model, config=settings)[0], loss)
+
+
+def ours_on_gloos_collectives(work, mode):
+    """Without `device/direct.py`, which sends each row straight to the rank that needs it."""
+    step = ours(work, mode)
+
+    def through_gloo(op, _, group, out, source):
+        collective = getattr(dist, f"{op}_single")
+        return collectives.Pending(
+            collective(out.view(-1), source.view(-1), group=group.handle, async_op=True)
+        )
+
+    return mock.patch.object(collectives, "_on_host", through_gloo)(step)
 
 
 def deepspeed(work, mode, **zero):

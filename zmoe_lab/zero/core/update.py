@@ -99,11 +99,8 @@ class Updater:
 
     def _is_pipelined(self) -> bool:
         """Other optimizers take their step all at once. A hook may still change the weights after it."""
-        return (
-            self._on_host
-            and type(self.optimizer) is CPUAdam
-            and not self.optimizer._optimizer_step_post_hooks
-        )
+        has_hooks = bool(self.optimizer._optimizer_step_post_hooks)
+        return self._on_host and type(self.optimizer) is CPUAdam and not has_hooks
 
     @contextmanager
     def _timed(self, masters: Iterable[Tensor]) -> Iterator[None]:
