@@ -13,7 +13,7 @@ import zmoe_lab as zl
 from tests.engine import harness, reference
 from zmoe_lab.events import CONTROL_GROUP, LATE_CHECK, BucketFlushed
 
-STEADY = 4  # the first step that follows a tape in every setting here
+STEADY = 4  # the first step that follows a record in every setting here
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 

@@ -32,7 +32,7 @@ class Message(NamedTuple):
     key: int  # a hash of that, which must be the same on all ranks
     values: tuple[int, ...] = ()  # up to two numbers that the others need
     extra: int = 0  # a hash that rides along, to save a message of its own
-    replays: int = 0  # if the rank goes on without waiting for the replies, which tape it follows
+    replays: int = 0  # if the rank goes on without waiting for the replies, which record it follows
 
 
 class Replies(NamedTuple):

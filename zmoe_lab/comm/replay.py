@@ -1,11 +1,11 @@
 """Record the messages and collectives of a forward or backward pass, and check later passes against that.
 
-A rank that follows a tape takes the other ranks' replies from it, so it sends no messages. If it finds that
-its pass no longer matches, the others do not know yet, and are about to start the tape's next collectives.
-So it joins all of those with zeros, and only then sends a message. If every rank left the tape at the same
+A rank that follows a record takes the other ranks' replies from it, so it sends no messages. If it finds that
+its pass no longer matches, the others do not know yet, and are about to start the record's next collectives.
+So it joins all of those with zeros, and only then sends a message. If every rank left the record at the same
 point, they go on together. Otherwise they all raise, before any weight has changed.
 
-`zero/consistency/steady.py` decides when a pass may follow a tape.
+`zero/consistency/steady.py` decides when a pass may follow a record.
 """
 
 from collections.abc import Callable, Iterator
@@ -59,7 +59,7 @@ class Exchanged(NamedTuple):
 
 
 @dataclass
-class Tape:
+class PassRecord:
     entries: list[Launch | Exchanged] = field(default_factory=list)
     # False if the ranks also exchanged data that cannot be predicted, as in dropless routing.
     is_replayable: bool = True
@@ -76,51 +76,51 @@ class Tape:
 
 
 class Pass:
-    """A running pass. It is always recorded, and with `followed` it is also checked against that tape."""
+    """A running pass. It is always recorded, and with `followed` it is also checked against that record."""
 
-    def __init__(self, followed: Tape | None = None, is_static: bool = False) -> None:
-        self.tape, self.followed, self._is_static = Tape(), followed, is_static
+    def __init__(self, followed: PassRecord | None = None, is_static: bool = False) -> None:
+        self.record, self.followed, self._is_static = PassRecord(), followed, is_static
         self.flush_next_bucket: Callable[[], None] = lambda: None
 
     def replies_to(self, message: Message) -> Replies:
         entry = self._expected()
         if not (isinstance(entry, Exchanged) and entry.covers(message)):
-            self._leave_tape(message.place)
+            self._leave_record(message.place)
             entry = Exchanged(message, _send(message))
-        self.tape.entries.append(entry)
+        self.record.entries.append(entry)
         return entry.replies
 
     def before_collective(self, start: Callable[..., collectives.Pending], args: tuple[Any, ...]) -> None:
         blanks = (Blank(a.shape, a.dtype, a.device) if isinstance(a, Tensor) else a for a in args)
         launch = Launch(start, tuple(blanks))
         if launch != self._expected(may_flush=not launch.is_reduction):
-            self._leave_tape(f"starts another {start.__name__}")
-        self.tape.entries.append(launch)
-        self.tape.is_replayable &= control.group() not in launch.args
+            self._leave_record(f"starts another {start.__name__}")
+        self.record.entries.append(launch)
+        self.record.is_replayable &= control.group() not in launch.args
 
     @contextmanager
     def running(self) -> Iterator[None]:
         with _watching(self):
             yield
             if self._expected() is not None:
-                self._leave_tape("has ended its pass")
+                self._leave_record("has ended its pass")
 
     def _expected(self, may_flush: bool = True) -> Launch | Exchanged | None:
-        """The tape's next entry. Buckets that the other ranks flush at this point are flushed first."""
-        while self.followed and len(self.tape.entries) < len(self.followed.entries):
-            position = len(self.tape.entries)
+        """The record's next entry. Buckets that the other ranks flush at this point are flushed first."""
+        while self.followed and len(self.record.entries) < len(self.followed.entries):
+            position = len(self.record.entries)
             entry = self.followed.entries[position]
             if may_flush and isinstance(entry, Launch) and entry.is_reduction:
                 self.flush_next_bucket()
-            if len(self.tape.entries) == position:
+            if len(self.record.entries) == position:
                 return entry
         return None
 
-    def _leave_tape(self, place: str) -> None:
-        if (tape := self.followed) is None:
+    def _leave_record(self, place: str) -> None:
+        if (record := self.followed) is None:
             return
-        self.followed, position = None, len(self.tape.entries)
-        rest = Tape(tape.entries[position:])
+        self.followed, position = None, len(self.record.entries)
+        rest = PassRecord(record.entries[position:])
         if rest.exchanges:
             before = rest.exchanges[0].message.place
             place += ", with more tokens than before" if before == place else f" (earlier passes: {before})"
@@ -131,10 +131,10 @@ class Pass:
             _send(Message(place, key=-position))  # no hash is negative
 
 
-def join_ranks_ahead(tapes: dict[int, Tape], mine: Message, replies: Replies) -> None:
-    """After a mismatch: some ranks may be following one of `tapes`, and hear of it only at its end."""
+def join_ranks_ahead(records: dict[int, PassRecord], mine: Message, replies: Replies) -> None:
+    """After a mismatch: some ranks may be following one of `records`, and hear of it only at its end."""
     if any(replies.replays) and not mine.replays:
-        tapes[max(replies.replays)].join_with_zeros()
+        records[max(replies.replays)].join_with_zeros()
 
 
 def not_static(place: str) -> RankMismatchError:
@@ -145,7 +145,7 @@ def not_static(place: str) -> RankMismatchError:
 
 
 def _send(message: Message) -> Replies:
-    with _watching(None):  # the message's own collective belongs on no tape
+    with _watching(None):  # the message's own collective belongs on no record
         return control.send(message)
 
 

@@ -1,7 +1,7 @@
 """In a steady loop, hosts stop waiting for each other inside forward and backward.
 
 A training loop soon repeats itself. When two passes in a row have sent the same messages, the next one
-follows their tape (see `comm/replay.py`). That leaves two messages:
+follows their record (see `comm/replay.py`). That leaves two messages:
 
 - The first one of forward, which shows that all ranks are here, with inputs of the same shapes as before.
 - The first one of backward, which compares the graphs. The replies to it are read only at backward's end.
@@ -21,44 +21,44 @@ from torch import Tensor
 from zmoe_lab import device
 from zmoe_lab.comm import control, replay
 from zmoe_lab.comm.control import Message, Replies, channel
-from zmoe_lab.comm.replay import Exchanged, Pass, Tape
+from zmoe_lab.comm.replay import Exchanged, Pass, PassRecord
 from zmoe_lab.events import LATE_CHECK
 from zmoe_lab.zero.consistency.backward import GraphCheck, Graphs
 
 
 class History:
-    """The latest tape of one kind of pass."""
+    """The latest record of one kind of pass."""
 
     def __init__(self) -> None:
-        self.tape, self._repeats, self._mismatches = Tape(), False, 0
+        self.record, self._repeats, self._mismatches = PassRecord(), False, 0
         self.outline: list[object] = []  # what all ranks have said on it
 
-    def add(self, tape: Tape) -> None:
-        outline: list[object] = [(message.key, replies.values) for message, replies in tape.exchanges]
+    def add(self, record: PassRecord) -> None:
+        outline: list[object] = [(message.key, replies.values) for message, replies in record.exchanges]
         self._repeats = outline == self.outline and self._mismatches == channel.mismatches
-        self.tape, self.outline, self._mismatches = tape, outline, channel.mismatches
+        self.record, self.outline, self._mismatches = record, outline, channel.mismatches
 
     @property
-    def steady_tape(self) -> Tape | None:
+    def steady_record(self) -> PassRecord | None:
         is_steady = self._repeats and self._mismatches == channel.mismatches
-        return self.tape if is_steady and self.tape.is_replayable else None
+        return self.record if is_steady and self.record.is_replayable else None
 
 
 class ForwardPass(Pass):
     """It sends its first message for real, and follows `candidate` if all ranks' inputs are as they were."""
 
-    def __init__(self, candidate: Tape | None, inputs: object, on_follow: Callable[[], None]) -> None:
+    def __init__(self, candidate: PassRecord | None, inputs: object, on_follow: Callable[[], None]) -> None:
         super().__init__()
         self._candidate, self._inputs, self._on_follow = candidate, inputs, on_follow
 
     def replies_to(self, message: Message) -> Replies:
-        if self.tape.entries:
+        if self.record.entries:
             return super().replies_to(message)
         replies = super().replies_to(message._replace(extra=control.fingerprint(_shapes(self._inputs))))
-        if (tape := self._candidate) and isinstance(first := tape.entries[0], Exchanged):
+        if (record := self._candidate) and isinstance(first := record.entries[0], Exchanged):
             same_start = (message.key, replies.values) == (first.message.key, first.replies.values)
-            if same_start and (replies.extras == first.replies.extras or not any(_sizes(tape))):
-                self.followed = tape
+            if same_start and (replies.extras == first.replies.extras or not any(_sizes(record))):
+                self.followed = record
                 self._on_follow()
         return replies
 
@@ -70,8 +70,8 @@ class SteadyState:
         self._is_static, self._forward = is_static, History()
         self._backward: dict[int, History] = defaultdict(History)  # by the kind of pass
         self._came_after: dict[int, list[object]] = {}  # the outline of the forward pass before each
-        self._next_tapes: dict[int, Tape] = {}  # those that backward may follow now
-        self._join_ranks_ahead = partial(replay.join_ranks_ahead, self._next_tapes)
+        self._next_records: dict[int, PassRecord] = {}  # those that backward may follow now
+        self._join_ranks_ahead = partial(replay.join_ranks_ahead, self._next_records)
         self._sizes_depend_on_data = False
 
     @contextmanager
@@ -80,35 +80,35 @@ class SteadyState:
         if not torch.is_grad_enabled() or channel.intercept:  # the latter inside another engine's pass
             yield
             return
-        tape = self._forward.steady_tape
-        if self._is_static and tape:
-            this = Pass(tape, is_static=True)
+        record = self._forward.steady_record
+        if self._is_static and record:
+            this = Pass(record, is_static=True)
             self._expect_backward()
         else:
-            this = ForwardPass(None if self._sizes_depend_on_data else tape, inputs, self._expect_backward)
+            this = ForwardPass(None if self._sizes_depend_on_data else record, inputs, self._expect_backward)
         with this.running():
             yield
-        if this.tape.exchanges:  # any other pass concerns no other rank
-            self._sizes_depend_on_data |= _only_sizes_differ(self._forward.tape, this.tape)
-            self._forward.add(this.tape)
+        if this.record.exchanges:  # any other pass concerns no other rank
+            self._sizes_depend_on_data |= _only_sizes_differ(self._forward.record, this.record)
+            self._forward.add(this.record)
             if not this.followed:
-                self._next_tapes.clear()
+                self._next_records.clear()
 
     def _expect_backward(self) -> None:
-        """Checkpointing repeats parts of forward, so a backward tape is right only after the same forward."""
-        self._next_tapes.clear()
+        """Checkpointing repeats parts of forward, so backward's record holds only after the same forward."""
+        self._next_records.clear()
         for kind, history in self._backward.items():
-            if history.steady_tape and self._came_after[kind] == self._forward.outline:
-                self._next_tapes[kind] = history.tape
+            if history.steady_record and self._came_after[kind] == self._forward.outline:
+                self._next_records[kind] = history.record
         channel.on_mismatch = self._join_ranks_ahead
 
     @contextmanager
     def backward(self, check: GraphCheck, flush_next_bucket: Callable[[], None]) -> Iterator[Graphs]:
         """A context around backward, which makes the `check` at its start or at its end."""
         message, kind = check.message, 1 + check.reduces  # at stages 0 and 1, most passes reduce nothing
-        # Any message since forward has taken the hook away. The loop then did something that is on no tape.
-        tape = self._next_tapes.get(kind) if channel.on_mismatch is self._join_ranks_ahead else None
-        first = tape.exchanges[0] if tape else None
+        # Any message since forward has taken the hook away. The loop then did something that is on no record.
+        record = self._next_records.get(kind) if channel.on_mismatch is self._join_ranks_ahead else None
+        first = record.exchanges[0] if record else None
         is_same = first is not None and (message.key, message.values) == (
             first.message.key,
             first.message.values,
@@ -124,9 +124,9 @@ class SteadyState:
         graphs = (Graphs.MATCH if is_same else Graphs.FOLLOW_OTHERS) if is_late else check.conclude(replies)
 
         follows = is_late or (first is not None and replies.values == first.replies.values)
-        this = Pass(tape if follows else None, self._is_static)
+        this = Pass(record if follows else None, self._is_static)
         this.flush_next_bucket = flush_next_bucket
-        this.tape.entries.append(Exchanged(message, replies))
+        this.record.entries.append(Exchanged(message, replies))
         try:
             with this.running():
                 yield graphs
@@ -134,9 +134,9 @@ class SteadyState:
             channel.on_mismatch = None
             replies = wait_for_replies() if wait_for_replies else replies
         graphs = check.conclude(replies) if is_late else graphs
-        this.tape.entries[0] = Exchanged(message, replies._replace(replays=()))
-        this.tape.is_replayable &= graphs is Graphs.MATCH
-        self._backward[kind].add(this.tape)
+        this.record.entries[0] = Exchanged(message, replies._replace(replays=()))
+        this.record.is_replayable &= graphs is Graphs.MATCH
+        self._backward[kind].add(this.record)
         self._came_after[kind] = self._forward.outline
 
 
@@ -151,11 +151,13 @@ def _shapes(value: object, depth: int = 4) -> object:
     return [_shapes(item, depth - 1) for item in value] if depth else None
 
 
-def _sizes(tape: Tape) -> list[list[tuple[int, ...]]]:
-    return [replies.values for _, replies in tape.exchanges]
+def _sizes(record: PassRecord) -> list[list[tuple[int, ...]]]:
+    return [replies.values for _, replies in record.exchanges]
 
 
-def _only_sizes_differ(old: Tape, new: Tape) -> bool:
+def _only_sizes_differ(old: PassRecord, new: PassRecord) -> bool:
     """True of a model that sends `x[mask]` to an MoE layer. No rank can predict the others' sizes then."""
-    places = [[(message.key, replies.extras) for message, replies in tape.exchanges] for tape in (old, new)]
+    places = [
+        [(message.key, replies.extras) for message, replies in record.exchanges] for record in (old, new)
+    ]
     return places[0] == places[1] and _sizes(old) != _sizes(new)
