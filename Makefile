@@ -34,7 +34,7 @@ lint: $(VENV)/.has-lint $(JS)/node_modules/.package-lock.json  ## It needs npm
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(JS)/node_modules/.bin/eslint --config $(JS)/eslint.config.mjs $(BROWSER)
-	$(JS)/node_modules/.bin/prettier --print-width 110 --check $(BROWSER)
+	$(JS)/node_modules/.bin/prettier --print-width 110 --check $(BROWSER) zmoe_lab/course/course.css
 
 bench: $(VENV)/.has-test
 	$(BIN)/python -m tests.benchmarks $(ARGS)

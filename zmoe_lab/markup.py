@@ -12,6 +12,11 @@ def escape_undecodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def printable(text: str) -> str:
+    """A trace may come from anyone, so replace control characters, which a terminal would act on."""
+    return "".join(one if one.isprintable() or one.isspace() else "?" for one in text)
+
+
 def prose_html(text: str) -> str:
     """`text` escaped, with what stands between backticks set as code."""
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))

@@ -2,7 +2,7 @@
 # # 1. The tour
 #
 # **Goal:** train a mixture-of-experts GPT on four ranks, right here, and look inside one training step.
-# **Length:** 15 minutes. **You need:** some PyTorch. No GPU, and nothing about distributed training.
+# **Length:** 20 minutes.
 #
 # Choose **Run ▸ Run All Cells**, scroll back up, and read while it trains. You need not understand it all
 # today: each picture below gets a lesson of its own.
@@ -22,14 +22,17 @@ text
 # ## The plan
 #
 # Large models are trained by many processes at once, usually one per GPU. Each process is a **rank**.
-# Every rank reads different text, and together they train one model. We will use three ideas that let
-# such a model outgrow a single GPU:
+# Every rank puts a little text of its own, a **micro-batch**, through the model. Then the ranks add up their
+# gradients, so that together they train one model. A call in which ranks exchange tensors is a **collective**.
+#
+# A GPU is called the **device**. The CPU beside it, where Python runs, is the **host**. Three ideas let a model
+# outgrow one device:
 #
 # | Idea | In one sentence | Lesson |
 # |---|---|---|
-# | **ZeRO** | Each rank keeps only a slice of the gradients and of the optimizer's state | 3 |
-# | **Mixture of experts** (MoE) | A layer has several small networks, spread over the ranks, and each token goes to only some | 5 |
-# | **Offload** | The optimizer runs on the CPU, where memory is plentiful | 8 |
+# | **ZeRO** | Each rank keeps only a slice, or **shard**, of what training stores. At **stage** 2, written ZeRO-2, that is the gradients and the optimizer's state | 3 |
+# | **Mixture of experts** (MoE) | A layer has several small networks, the **experts**. They are spread over the ranks, and each token goes to only some. The rest of the model is called **dense** | 5 |
+# | **Offload** | The optimizer runs on the host, where memory is plentiful | 8 |
 #
 # The config is in DeepSpeed's format, so what you learn here carries over.
 
@@ -41,7 +44,7 @@ config = {
     "zero_optimization": {
         "stage": 2,
         "overlap_comm": True,
-        "reduce_bucket_size": 40_000,
+        "reduce_bucket_size": 20_000,
         "offload_optimizer": {"device": "cpu"},
     },
 }
@@ -58,7 +61,7 @@ config = {
 # %%
 def train(steps):
     torch.manual_seed(0)
-    model = GPT(GPTConfig(text.vocab_size, experts=4, ep_size=2))  # each rank holds 2 of the 4 experts
+    model = GPT(GPTConfig(text.vocab_size, experts=4, ep_size=2))  # 2 ranks split the 4 experts
     engine, *_ = zl.initialize(model=model, config=config)
 
     with zl.trace(engine):
@@ -77,10 +80,6 @@ def train(steps):
         return {"held-out": with_experts, "experts zeroed": engine(unseen).item()}
 
 
-# %% [markdown]
-# > **Predict.** A model that knew only how common each character is would have a loss of a little over 3.
-# > Will a few dozen steps beat that? And will the model miss its experts when they are gone?
-
 # %%
 run = zl.launch(train, 40, ranks=4)
 
@@ -88,12 +87,17 @@ run = zl.launch(train, 40, ranks=4)
 losses = run.trace.steps.pivot(index="step", columns="rank", values="loss")
 axes = losses.plot(ylabel="loss", figsize=(8, 3), title="Four ranks, four streams of text, one model")
 axes.axhline(text.unigram_entropy, color="grey", linestyle="--")
-
-held_out = pd.DataFrame(list(run)).mean()  # run[r] is what rank r returned
 course.say(f"""
     The loss fell from **{losses.iloc[0].mean():.2f}** to **{losses.iloc[-1].mean():.2f}**. The dashed line,
-    at **{text.unigram_entropy:.2f}**, is the best that counting characters can do. On unseen text the loss is
-    **{held_out["held-out"]:.2f}**, and with the experts zeroed it is **{held_out["experts zeroed"]:.2f}**.
+    at **{text.unigram_entropy:.2f}**, is the best that a model can do by knowing how common each character is.
+""")
+
+# %%
+course.predict("experts_matter")
+held_out = pd.DataFrame(list(run)).mean()  # run[r] is what rank r returned
+course.say(f"""
+    On unseen text the loss is **{held_out["held-out"]:.2f}**, and with the experts zeroed it is
+    **{held_out["experts zeroed"]:.2f}**.
 """)
 
 # %% [markdown]
@@ -101,14 +105,25 @@ course.say(f"""
 # `lab`, a virtual accelerator. Its arithmetic and its bytes are real. Its **time is modelled**, so the
 # timelines below show how a GPU behaves, and not how fast your laptop is.
 #
+# ## Who holds what?
+#
+# This diagram is drawn from the run that you have just made. Press **Next** to step through it. E0 to E3 are the
+# experts. *(Lessons 3 and 5)*
+
+# %%
+course.diagrams.holdings(run.trace)
+
+# %% [markdown]
 # A falling loss says little about *how* it fell. Here are four questions that it cannot answer.
 #
 # ## When do gradients leave?
 #
-# Ranks must add up their gradients. They do not wait for backward to end: gradients are packed into
-# **buckets**, and each bucket is sent while the next is still being computed. **Dense** parameters are those
-# outside the experts, which every rank has, and **ep** is how many ranks share one set of experts. Buckets are
-# numbered as they open, so they may leave in another order. *(Lesson 4)*
+# The ranks do not wait for backward to end before they add up their gradients. They pack them into **buckets**,
+# and send each full bucket while the next is still being computed. Sending a bucket is called a **flush**. It is a
+# **reduce-scatter**: a collective that adds the ranks' buckets up, and leaves each rank its own shard of the sum.
+#
+# Below, each row is a bucket. It fills from left to right during backward, and then it is flushed. Dense and
+# expert gradients travel apart, because different ranks hold them. *(Lesson 4)*
 #
 # Every view answers to the mouse. Point at a stripe or a dotted word to learn what it is, drag to zoom, click a
 # bucket to list its parameters, and press Play.
@@ -119,8 +134,12 @@ zl.views.widget("bucket_flushes", run.trace)
 # %% [markdown]
 # ## What was each gradient divided by?
 #
-# A sum over ranks must be turned into a mean. Experts live on only some of the ranks, which makes this easy
-# to get wrong, and the loss curve would not tell you. The factor here is measured from the tensors. *(Lesson 6)*
+# We want the gradient of the *mean* loss. Four ranks have one loss each, so the right **divisor** for the sum is 4.
+#
+# That holds for experts too, although only two ranks have each of them. Ranks work in groups of two here, written
+# **ep** = 2. Within a group, a collective called **all-to-all** takes each token to the rank that has its expert.
+# So the two copies of an expert have between them seen the tokens of all four ranks. The factor in this picture is
+# measured from the tensors. *(Lesson 6)*
 
 # %%
 zl.views.widget("gradient_scaling", run.trace)
@@ -128,7 +147,9 @@ zl.views.widget("gradient_scaling", run.trace)
 # %% [markdown]
 # ## How large is a gradient that nobody has?
 #
-# Clipping needs the norm of the whole gradient, and each rank has only a slice of it. *(Lesson 7)*
+# **Clipping** shortens a gradient that is too long. It needs the length, or norm, of the whole gradient, and each
+# rank has only a shard. Lengths do not add, but **squares add**: each rank sums the squares of its shard, the ranks
+# add those sums up, and all take the root. *(Lesson 7)*
 
 # %%
 zl.views.widget("norm_averaging", run.trace)
@@ -136,9 +157,9 @@ zl.views.widget("norm_averaging", run.trace)
 # %% [markdown]
 # ## Where does Python wait for the device?
 #
-# Python (the **host**) queues work for the device and runs ahead. Whenever it needs a result, it must stop
-# until the queue has drained. A long wait can cost little, since the device is busy meanwhile: what counts is
-# how long the device idles afterwards. *(Lesson 9)*
+# The host queues work for the device and runs ahead. Whenever it needs a result, it must stop until the queue is
+# empty. That is a device-to-host **sync**. A long wait can cost little, since the device is busy meanwhile: what
+# counts is how long the device idles afterwards. *(Lesson 9)*
 
 # %%
 zl.views.widget("sync_timeline", run.trace)
@@ -146,10 +167,9 @@ zl.views.widget("sync_timeline", run.trace)
 # %% [markdown]
 # ## Break it
 #
-# The engine is made of small parts that you can swap. Here is a divisor with a mistake that real training
-# systems have shipped. We train for two steps with it.
-#
-# > **Predict.** Will the loss give it away?
+# The engine is made of small **parts** that you can swap. Here is a mistake that real training systems have
+# shipped: an expert's gradient is divided by the 2 ranks that hold it, and not by 4. We train for two steps with it.
+# (`world_size` is the number of ranks, and `accumulation_steps` is 1 here.)
 
 
 # %%
@@ -169,6 +189,9 @@ def train_briefly(parts):
 
 
 broken = zl.launch(train_briefly, zl.Parts(divisor=wrong_divisor), ranks=4)
+
+# %%
+course.predict("loss_gives_it_away")
 course.say(f"""
     After one update the loss is **{broken.trace.steps.query("step == 1").loss.mean():.4f}**. In the healthy
     run it was **{losses.loc[1].mean():.4f}**. You would never notice, but `zl.diagnose` does:
@@ -207,5 +230,8 @@ course.source("step")
 # | [10. Inside ZeRO-3](10_zero3.ipynb) | A pruner for weights that no rank has |
 # | [11. Mystery runs](11_mysteries.ipynb) | A diagnosis |
 # | [12. Your own run](12_your_own_run.ipynb) | Two lines in your own script |
+# | [13. ZeRO from scratch](13_zero_from_scratch.ipynb) | A whole engine, stage by stage |
+# | [14. Today's MoE](14_modern_moe.ipynb) | Mixtral's router, and DeepSeek's balancing |
+# | [15. Capstone](15_capstone.ipynb) | Three mends to a GPU script |
 #
 # To explore first, put `run.trace` alone in a cell for all seven views, or try `zl.playground()`.

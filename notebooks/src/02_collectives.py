@@ -32,7 +32,8 @@ mine.tolist()
 # ## Four collectives
 #
 # A **collective** is a call that all ranks make together. Each brings a tensor and each leaves with one.
-# Everything in this course is built from four of them.
+# Everything in this course is built from four of them. Back in the notebook, `ranks["mine"]` fetches each rank's
+# value of a variable, and we draw those. Press **Next** in each diagram.
 #
 # ### All-reduce: everyone gets the sum
 #
@@ -42,18 +43,23 @@ mine.tolist()
 # %%ranks
 total = mine.clone()
 dist.all_reduce(total)
-total.tolist()
+
+# %%
+course.diagrams.collective("all_reduce", ranks["mine"], ranks["total"])
 
 # %% [markdown]
 # ### Reduce-scatter: everyone gets one chunk of the sum
 #
-# > **Predict.** The sum is cut into four chunks, and rank r receives chunk r. What will rank 2 print?
+# The sum is cut into equal **chunks**, one for each rank, and rank r receives chunk r.
 
 # %%
 # %%ranks
 chunk = mine.new_empty(len(mine) // world_size)
 dist.reduce_scatter_single(chunk, mine)  # (output, input)
-chunk.tolist()
+
+# %%
+course.predict("reduce_scatter")
+course.diagrams.collective("reduce_scatter", ranks["mine"], ranks["chunk"])
 
 # %% [markdown]
 # ### All-gather: everyone gets everyone's chunk
@@ -62,36 +68,40 @@ chunk.tolist()
 
 # %%
 # %%ranks
-firsts = mine.new_empty(world_size)
-dist.all_gather_single(firsts, mine[:1])  # (output, input)
-firsts.tolist()
+first, firsts = mine[:1], mine.new_empty(world_size)
+dist.all_gather_single(firsts, first)  # (output, input)
+
+# %%
+course.diagrams.collective("all_gather", ranks["first"], ranks["firsts"])
 
 # %% [markdown]
 # ### All-to-all: everyone sends each of the others something different
 #
-# > **Predict.** Each rank sends its chunk r to rank r. Look at the first cell's output as a 4 × 4 matrix.
-# > What does an all-to-all do to that matrix?
+# Each rank sends its chunk r to rank r. Nothing is added.
 
 # %%
 # %%ranks
 traded = torch.empty_like(mine)
 dist.all_to_all_single(traded, mine)
-traded.tolist()
+
+# %%
+course.predict("all_to_all")
+course.diagrams.collective("all_to_all", ranks["mine"], ranks["traded"])
 
 # %% [markdown]
-# It transposes it. Here is where you will meet each one again:
+# Here is where you will meet each one again:
 #
 # | Collective | Carries | Each of N ranks sends, for a tensor of size S |
 # |---|---|---|
-# | all-reduce | Gradients, in plain data parallelism | 2 S (N−1)/N |
-# | reduce-scatter | Gradients, in ZeRO | S (N−1)/N |
-# | all-gather | Weights, in ZeRO | S (N−1)/N |
-# | all-to-all | Tokens, to their experts | S (N−1)/N |
+# | all-reduce | Gradients, below | 2 S (N−1)/N |
+# | reduce-scatter | Gradients, in lesson 3 | S (N−1)/N |
+# | all-gather | Weights, in lesson 3 | S (N−1)/N |
+# | all-to-all | Tokens, in lesson 5 | S (N−1)/N |
 #
 # ## Data parallelism, by hand
 #
 # Every rank holds the same model and reads different data. If they all apply the same **mean gradient**,
-# they stay the same model for ever. That is the whole algorithm.
+# they stay the same model for ever. That is the whole of **data parallelism**.
 
 
 # %%
@@ -118,22 +128,17 @@ train(share_gradients=True)
 # %% [markdown]
 # ## Break it, quietly
 #
-# > **Predict.** Leave the all-reduce out. Is there an error? Does each rank still learn?
+# The same training, but no rank shares its gradient.
 
 # %%
-# %%ranks
-train(share_gradients=False)
+course.predict("no_all_reduce")
+ranks.execute("train(share_gradients=False)")  # the same as a %%ranks cell
 
 # %% [markdown]
-# No error, and every rank improves. But these are four different models, each trained on a quarter of the
-# data. Remember this one: **most bugs in distributed training are silent.**
-#
 # ## Break it, loudly
 #
-# Here is the other kind. Only rank 0 prints the loss, so it seems tidy to let only rank 0 average it.
+# Only rank 0 prints the loss, so it seems tidy to let only rank 0 average it.
 # (`zl.launch` runs one function on fresh ranks, so ours are safe.)
-#
-# > **Predict.** What does rank 0 do when the others never call `all_reduce`?
 
 
 # %%
@@ -144,13 +149,14 @@ def log_the_loss():
         print("mean loss", loss.item() / dist.get_world_size())
 
 
+# %%
+course.predict("lonely_all_reduce")
 try:
     zl.launch(log_the_loss, ranks=3, device="cpu", timeout=2)
 except zl.RankError as error:
     print(error)
 
 # %% [markdown]
-# It waits. On a cluster it would wait for many minutes and then say little; here you get a report.
 # Collectives have no names. They are matched **by order alone**, which gives the one rule of this subject:
 #
 # > **Every rank makes the same collective calls, in the same order.**
@@ -197,7 +203,8 @@ course.check("two_halves", two_halves)
 # %% [markdown]
 # Look at the moment **between** your two calls. Each rank holds one finished chunk of the gradient. It could
 # update just that chunk of the weights, and gather the new *weights* instead. Then it would need the
-# optimizer's state for only one chunk, and the traffic would be no greater. You have just invented ZeRO.
+# optimizer's state for only one chunk, and the traffic would be no greater. You have just invented ZeRO, as its
+# paper describes it and as this engine runs it. (DeepSpeed's own ZeRO-2 sends more by default. Lesson 3 says why.)
 #
 # ## In the engine
 #

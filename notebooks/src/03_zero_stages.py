@@ -5,7 +5,7 @@
 # **Length:** 35 minutes.
 #
 # A model with 7 billion 16-bit parameters is a 14 GB file, yet it cannot be trained on an 80 GB GPU.
-# Training with Adam keeps five numbers for each parameter:
+# Training with Adam keeps five numbers for each parameter. Two are 16-bit floats (bf16), and three are 32-bit (fp32):
 #
 # | What | Type | Bytes |
 # |---|---|--:|
@@ -73,17 +73,22 @@ course.say(f"""
 # Adam treats each element by itself, so it does not mind being given only some of them. The arithmetic is the
 # same at every stage.
 #
-# > **Predict.** On four ranks, which step saves the most: 0 to 1, 1 to 2, or 2 to 3?
+# Tensors travel in buffers called **buckets**, and stage 3 keeps some weights whole to save time. The defaults for
+# both suit billions of parameters, and would treat our model as one small piece. So we scale them down.
 
 # %%
-small_pieces = {  # the defaults suit billions of parameters, and would treat this model as one small piece
-    "reduce_bucket_size": 70_000,
-    "allgather_bucket_size": 70_000,
-    "stage3_param_persistence_threshold": 0,
-    "stage3_prefetch_bucket_size": 0,
-    "stage3_max_reuse_distance": 0,
+small_pieces = {
+    "reduce_bucket_size": 70_000,  # elements of gradient that are summed in one collective
+    "allgather_bucket_size": 70_000,  # elements of new weights that are gathered in one
+    "stage3_param_persistence_threshold": 0,  # shard even the smallest weights
+    "stage3_prefetch_bucket_size": 0,  # gather no weight before it is needed
+    "stage3_max_reuse_distance": 0,  # and keep none for later
 }
 runs = [plain] + [zl.launch(train, {"stage": s, **small_pieces}, ranks=4, device="lab") for s in (1, 2, 3)]
+
+# %%
+course.predict("largest_saving")
+display(course.diagrams.holdings(*(run.trace for run in runs)))
 
 held = pd.DataFrame([vars(run[0]) for run in runs], index=[f"stage {s}" for s in range(4)])
 per_parameter = held[["parameters", "gradients", "optimizer"]] / parameters
@@ -93,12 +98,10 @@ axes.set_xlim(0, 17.5)
 axes.invert_yaxis()
 
 # %% [markdown]
-# The first step is the largest, because the optimizer state is three quarters of everything.
-#
 # ## Exercise: who owns what?
 #
-# Ten elements do not divide among four ranks. So the tensor is padded with zeros until they do, and each
-# chunk has three places. Padding belongs to no one:
+# A collective needs equal chunks, and ten elements do not divide among four ranks. So zeros are added at the end
+# until they do, and each chunk has three places. Those zeros are called **padding**, and belong to no one:
 #
 #     elements   0 1 2 | 3 4 5 | 6 7 8 | 9 . .
 #     owner        0       1       2       3        rank 3 owns (start, stop) = (9, 10)
@@ -126,7 +129,7 @@ course.source("chunks")
 # %% [markdown]
 # ## Exercise: the formula
 #
-# This is the sum to do before you rent any GPUs. Ignore the padding.
+# This is the sum to do before you rent any GPUs. Leave out the padding.
 
 
 # %%
@@ -143,7 +146,7 @@ course.check("state_bytes", state_bytes)
 # %% [markdown]
 # ## What does it cost?
 #
-# > **Predict.** Sharding sounds like more talking. Which stages send more than stage 0?
+# The trace lists every collective, so we can count what rank 0 sends in one step.
 
 
 # %%
@@ -153,28 +156,35 @@ def sent_per_parameter(run):
     return (calls.numel * laps * 3 / 4).groupby(calls.op).sum() / parameters
 
 
+# %%
+course.predict("traffic")
 sent = pd.DataFrame([sent_per_parameter(run) for run in runs], index=held.index).fillna(0)
 sent["total"] = sent.sum(axis=1)
 course.say(f"""
     In elements sent per parameter and step, stage 2 costs **{sent.total.iloc[2] / sent.total.iloc[0]:.2f}** times
-    what stage 0 does: it is your all-reduce in two halves, with the optimizer in the middle. Stage 3 costs
-    **{sent.total.iloc[3] / sent.total.iloc[0]:.2f}** times as much, because it gathers the weights for forward and
-    again for backward.
+    what stage 0 does, and stage 3 **{sent.total.iloc[3] / sent.total.iloc[0]:.2f}** times.
 """)
 sent.round(2)
 
 # %% [markdown]
+# Two things change that count.
+#
+# - **Real DeepSpeed differs from its paper.** By default its stages 1 and 2 *all-reduce* each bucket, keep only
+#   their own part of the sum, and then all-gather the weights. That is 1.5 times what stage 0 sends, although the
+#   config says `"reduce_scatter": true`.
+# - A step often adds up the gradients of several small batches, which is called **accumulation**. Stages 2 and 3
+#   cannot keep a whole gradient between those **micro-batches**, so they send after each of them.
+#
 # ## Break it: run out of memory
 #
 # The formula gives the memory *between* steps. What kills a run is the **peak**, which also includes
-# activations and temporary buffers. Give each `lab` device 6 MB.
-#
-# > **Predict.** This is each stage's state, in MB. Which stages should fit?
+# temporary buffers and the **activations** that forward keeps for backward. Give each `lab` device 6 MB.
 
 # %%
-(per_parameter.sum(axis=1) * parameters / 1e6).round(1).rename("MB")
+(per_parameter.sum(axis=1) * parameters / 1e6).round(1).rename("MB of state")
 
 # %%
+course.predict("which_fit")
 for zero in ({"stage": 0}, {"stage": 1}, {"stage": 2}):
     try:
         zl.launch(train, zero, ranks=4, device=zl.Lab(capacity=6e6))
@@ -183,19 +193,31 @@ for zero in ({"stage": 0}, {"stage": 1}, {"stage": 2}):
         print(zero, "→", error.exception)
 
 # %% [markdown]
-# Stage 0 never had a chance, and stage 1's state leaves almost no room for anything else. But stage 2 should have
-# fitted with room to spare! Run it with no limit and look.
+# Run stage 2 with no limit, and look at what fills its memory through a step.
 
 # %%
 roomy = zl.launch(train, {"stage": 2}, ranks=4, device="lab")
 zl.views.widget("memory", roomy.trace)
 
 # %% [markdown]
-# Look at the tall bar in backward. Gradients wait in a buffer called a **bucket** before they are sent, and the
+# Look at the tall bar in backward. Gradients wait in a bucket before they are sent, and the
 # default bucket holds 500 million elements. Our whole gradient sits in one, so at the peak, sharding it has saved
 # nothing. The rightmost black line is a second such buffer, in which the new weights are gathered. This is
 # a common reason why a higher stage saves no memory.
 #
+# You need not run out of memory to learn this. `zl.plan` takes a step with shapes alone, so it works as well for a
+# model that your laptop could never hold. It gives the peak of each stage, and what fills it.
+
+# %%
+config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}
+plan = zl.plan(GPT(shape), config, ranks=4, sequence=9)
+course.say(f"""
+    For stage 2 the plan says **{plan.table.peak_bytes.iloc[2] / 1e6:.1f}** MB. The run above peaked at
+    **{roomy.trace.memory.query("place == 'device'").peak.max() / 1e6:.1f}** MB.
+""")
+plan
+
+# %% [markdown]
 # ## Exercise: make it fit
 #
 # Give a `zero_optimization` section with which this model trains on four ranks of 6 MB, without stage 3's
@@ -208,9 +230,9 @@ course.check("make_it_fit", zero)
 # %% [markdown]
 # ## What to keep
 #
-# - Mixed-precision Adam needs 16 bytes a parameter, and 12 of them are the optimizer's.
-# - Stages 1 and 2 send no more than plain data parallelism. Stage 3 sends half as much again. (With
-#   accumulation, stages 2 and 3 pay their part for every micro-batch.)
+# - Adam with 16-bit weights needs 16 bytes a parameter, and 12 of them are the optimizer's.
+# - Without accumulation, stages 1 and 2 need send no more than plain data parallelism, and stage 3 sends half as
+#   much again. DeepSpeed's stages 1 and 2 also send half as much again.
 # - ZeRO shrinks the model's state. It does nothing for activations, and its own buffers count too.
 #
 # Next: [4. Buckets and overlap](04_buckets.ipynb)

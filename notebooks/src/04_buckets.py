@@ -50,20 +50,17 @@ zl.views.widget("bucket_flushes", whole.trace)
 #
 # ## Several buckets
 #
-# > **Predict.** With smaller buckets, the same bytes are sent. Can *all* of the sending hide behind backward?
-#
-# Press play, or drag the slider, to watch the gradients arrive one by one.
+# Sending while the device computes is called **overlap**. In the next picture, press Play or drag the slider to
+# watch the gradients arrive one by one.
 
 # %%
+course.predict("hide_it_all")
 several = zl.launch(train, 120_000, ranks=4, device="lab")
-zl.views.widget("bucket_flushes", several.trace)
-
-# %%
 course.say(f"""
     Backward and its reductions took **{backward_ms(whole):.2f} ms** with one bucket, and
-    **{backward_ms(several):.2f} ms** with {len(several.trace.buckets.query("rank == 0"))}. The last bucket can never
-    hide: it is not full until backward is over.
+    **{backward_ms(several):.2f} ms** with {len(several.trace.buckets.query("rank == 0"))}.
 """)
+zl.views.widget("bucket_flushes", several.trace)
 
 # %% [markdown]
 # How does the engine know that a gradient is ready? Autograd calls a hook for each parameter. The hook takes
@@ -101,11 +98,10 @@ course.source("bucket_plan")
 # ## Break it
 #
 # If smaller is better, why not send every gradient the moment that it exists?
-#
-# > **Predict.** Rank these from fastest to slowest: one bucket, several buckets, a bucket per gradient, and
-# > several buckets with `overlap_comm` off.
+# We try that, and also several buckets with `overlap_comm` off.
 
 # %%
+course.predict("fastest_buckets")
 runs = {
     "one bucket": whole,
     "several": several,
@@ -125,8 +121,8 @@ pd.DataFrame(
 ).T.round(2)
 
 # %% [markdown]
-# Every collective pays a fixed **latency** before its first byte moves, so many small ones keep the network
-# busy for longer than a few large ones. And without overlap, small buckets still save memory, but no time.
+# A collective's **latency** is the time before its first byte moves. Without overlap, small buckets still save
+# memory, but no time.
 #
 # | Buckets too large | Buckets too small |
 # |---|---|
@@ -154,7 +150,7 @@ course.source("bucket_flush")
 # ## What to keep
 #
 # - Bucket size changes time and memory. It never changes what is computed, apart from rounding.
-# - Large buckets cannot overlap, and small ones drown in latency. The good range between them is wide.
+# - One large bucket cannot overlap, and tiny ones pay the latency many times. Aim between the two.
 # - `overlap_comm` is off by default below stage 3.
 #
 # Next: [5. Mixture of experts](05_moe.ipynb)

@@ -22,15 +22,24 @@ from zmoe_lab.models import GPT, GPTConfig, Text
 # ## Routing
 #
 # A small linear layer, the **router**, gives each token a score for each expert. The **gate** turns scores into
-# choices. Here are eight tokens and four experts, with k = 1. No ranks yet.
+# choices. Here are six tokens and four experts, with k = 1. No ranks yet.
+
 
 # %%
-torch.manual_seed(0)
-layer = zl.MoE(
-    hidden_size=16, expert=torch.nn.Linear(16, 16), num_experts=4, k=1, min_capacity=1, use_rts=False
-)
-tokens = torch.randn(8, 16)
+def make_layer(ep_size=1):
+    torch.manual_seed(0)
+    return zl.MoE(
+        hidden_size=16,
+        expert=torch.nn.Linear(16, 16),
+        num_experts=4,
+        ep_size=ep_size,  # how many ranks split the experts between them
+        k=1,
+        min_capacity=1,  # an expert's fewest slots. The default is 4, which so few tokens would never fill
+        use_rts=False,  # a full expert turns away the latest tokens. By default it picks them at random
+    )
 
+
+layer, tokens = make_layer(), torch.randn(6, 16)
 probabilities = layer.gate(tokens).softmax(dim=1).detach()
 table = pd.DataFrame(probabilities.numpy()).rename_axis(index="token", columns="expert")
 table.assign(choice=probabilities.argmax(dim=1).numpy()).round(2)
@@ -41,19 +50,15 @@ table.assign(choice=probabilities.argmax(dim=1).numpy()).round(2)
 #
 # ## Capacity
 #
-# Accelerators like shapes that are known in advance. So each expert gets a fixed number of **slots**, its
-# **capacity**. Eight tokens over four experts is a fair share of two each. Tokens queue in order, and those
-# that find the slots full are **dropped**.
-#
-# > **Predict.** From the `choice` column, which tokens will be dropped? What will the layer output for them?
+# Accelerators like shapes that are known in advance. So each expert gets a fixed number of slots, its
+# **capacity**. Six tokens over four experts is a fair share of 1.5, rounded up to two slots each. Tokens queue in
+# order, and those that find the slots full are **dropped**. Can you find them in the `choice` column?
 
 # %%
+course.predict("dropped_token")
 output, balance_loss, counts = layer(tokens)
-dropped = (output == 0).all(dim=1).nonzero().flatten().tolist()
-course.say(f"""
-    The experts were chosen **{counts.tolist()}** times. The output is all zeros for tokens **{dropped}**.
-    They are not lost: the residual connection carries them past this layer unchanged.
-""")
+course.say(f"The experts were chosen **{counts.tolist()}** times. Here is the start of each token's output.")
+pd.DataFrame(output[:, :4].detach().numpy()).rename_axis(index="token").round(2)
 
 # %% [markdown]
 # ## Exercise: how many slots?
@@ -76,18 +81,32 @@ course.check("capacity", capacity)
 # ## Expert parallelism
 #
 # Experts are many, so they are spread over ranks. With `ep_size=2`, two ranks hold one full set between them.
-# Four ranks then form a grid:
+# The weights stay where they are, and the layer's **dispatcher** sends the tokens. Here is the same layer on two
+# ranks, each with six tokens of its own. Press **Next** to follow them.
+
+
+# %%
+def route():
+    layer = make_layer(ep_size=2)
+    torch.manual_seed(torch.distributed.get_rank())
+    tokens = torch.randn(6, 16)
+    return layer.gate(tokens).softmax(dim=1), layer(tokens)[0]
+
+
+course.diagrams.token_path(zl.launch(route, ranks=2, device="cpu"), capacity=2)
+
+# %% [markdown]
+# With more ranks than one set of experts needs, the ranks form a grid:
 #
 # | | holds experts 0 and 1 | holds experts 2 and 3 |
 # |---|---|---|
 # | **expert-parallel group** | rank 0 | rank 1 |
 # | **expert-parallel group** | rank 2 | rank 3 |
 #
-# The weights stay where they are. The layer's **dispatcher** sends the tokens, by all-to-all, between the ranks of
-# a row: an **expert-parallel group**. The ranks of a column have the same experts, and are those experts'
-# **data-parallel group**. Everything that is not an expert is **dense**, and its data-parallel group is all the ranks.
-#
-# > **Predict.** How many all-to-alls does one MoE layer need in one training step?
+# Tokens travel between the ranks of a row: an **expert-parallel group**. The ranks of a column have the same
+# experts, and sum their gradients: they are those experts' **data-parallel group**. Everything that is not an
+# expert is **dense**, and its data-parallel group is all the ranks. Let us train a small GPT on this grid, and list
+# the collectives of one step.
 
 # %%
 text = Text()
@@ -114,19 +133,21 @@ def train(steps, balance_weight=0.01, favour=0.0):
             engine.step()
 
 
+# %%
+course.predict("all_to_alls")
 run = zl.launch(train, 1, ranks=4, device="lab")
 calls = run.trace.collectives.query("rank == 0 and op in ['all_to_all', 'reduce_scatter']")
 calls[["phase", "op", "label", "group_ranks"]]
 
 # %% [markdown]
-# Four: out and back in forward, and the same way in reverse for the gradients. See, too, that rank 0 exchanges
-# tokens with its row, but sums its experts' gradients with its column. Lesson 6 turns on that.
+# In `group_ranks`, see that rank 0 exchanges tokens with its row, but sums its experts' gradients with its column.
+# Lesson 6 turns on that. The routing view shows each expert's load against its capacity:
 
 # %%
 zl.views.widget("routing", run.trace)
 
 # %% [markdown]
-# The backward pass of an all-to-all is just another all-to-all:
+# This is how autograd learns to go through an all-to-all:
 
 # %%
 course.source("all_to_all")
@@ -137,10 +158,9 @@ course.source("all_to_all")
 # An expert that gets more tokens learns faster, so the router likes it more, so it gets more tokens. We give
 # expert 0 a head start and train twice, with and without a **balance loss**, an extra term that punishes an
 # uneven load.
-#
-# > **Predict.** Without the balance loss, does the router recover by itself?
 
 # %%
+course.predict("collapse")
 runs = {
     f"balance_weight={weight}": zl.launch(train, 30, weight, 0.5, ranks=2, device="cpu")
     for weight in (0, 0.1)
@@ -191,7 +211,7 @@ course.check("top1_gate", top1_gate)
 # ## What to keep
 #
 # - The router learns through the gate's weights, and through the balance loss.
-# - Capacity trades dropped tokens against wasted slots. Watch the drop rate: the loss will not show it.
+# - Capacity trades dropped tokens against wasted slots. Watch the drop rate, for a model that drops tokens still learns.
 # - Tokens travel within an expert-parallel group, a row of the grid. An expert's gradient is summed over its
 #   data-parallel group, a column.
 #

@@ -23,9 +23,9 @@ from zmoe_lab.models import GPT, GPTConfig, Text
 text = Text()
 
 
-def train(steps, parts=None):
+def train(steps, divisor=None, ep_size=2):
     torch.manual_seed(0)
-    model = GPT(GPTConfig(text.vocab_size, context=32, width=32, layers=1, experts=4, ep_size=2))
+    model = GPT(GPTConfig(text.vocab_size, context=32, width=32, layers=1, experts=4, ep_size=ep_size))
     config = {
         "train_micro_batch_size_per_gpu": 4,
         "gradient_accumulation_steps": 2,
@@ -33,7 +33,9 @@ def train(steps, parts=None):
         "optimizer": {"type": "AdamW", "params": {"lr": 0.005}},
         "zero_optimization": {"stage": 2},
     }
-    engine, *_ = zl.initialize(model=model, config=config, parts=parts)
+    engine, *_ = zl.initialize(
+        model=model, config=config, parts=zl.Parts(divisor=divisor) if divisor else None
+    )
     with zl.trace(engine):
         for batch in text.batches(2 * steps, size=4, context=32):
             engine.backward(engine(batch.to(engine.device)))  # we never divide the loss ourselves
@@ -43,45 +45,45 @@ def train(steps, parts=None):
 # %% [markdown]
 # ## Count the losses
 #
-# Here W = 4, A = 2 and `ep_size` = 2. A dense gradient is summed over four ranks and divided by 8.
-#
-# > **Predict.** Each expert lives on only **two** ranks, so its gradient is summed over two. Should it be
-# > divided by 4, or by 8?
+# Here W = 4, A = 2 and `ep_size` (ep) = 2. A dense gradient is summed over four ranks and divided by 8. Each row
+# of the next picture follows one kind of gradient from the losses to the optimizer.
 
 # %%
+course.predict("four_or_eight")
 healthy = zl.launch(train, 12, ranks=4, device="cpu")
 zl.views.widget("gradient_scaling", healthy.trace)
 
 # %% [markdown]
-# By 8. Follow the expert's row in the picture. Before any sum over ranks, the **all-to-all** has already
-# brought each copy of the expert the tokens of two ranks. Two copies × two ranks' tokens × two micro-batches is eight
-# losses, just as for a dense weight.
-#
-# > Divide by the number of **losses** in the sum, not by the number of ranks that do the summing.
-#
-# There is a simple test of this: moving experts between ranks is only a matter of storage, so **no gradient may
-# depend on `ep_size`**.
-#
 # ## Break it
 #
-# DeepSpeed has had both possible slips. In one, gradients in a bucket with experts were divided twice
-# ([#4957](https://github.com/deepspeedai/DeepSpeed/pull/4957)). In the other, experts were divided by the size
-# of their data-parallel group ([#6546](https://github.com/deepspeedai/DeepSpeed/pull/6546)). We imitate the first, and
-# make the experts' gradients four times too small.
+# The number that a sum is divided by is its **divisor**. DeepSpeed has got the experts' divisor wrong in both
+# directions. Both slips use the size of an expert's data-parallel group, the W/ep ranks that hold it.
 #
-# > **Predict.** Sketch the two loss curves. How far apart will they be?
+# - In [#4957](https://github.com/deepspeedai/DeepSpeed/pull/4957), experts were divided twice: by W, and then by
+#   that group's size.
+# - In [#6546](https://github.com/deepspeedai/DeepSpeed/pull/6546), they were divided by that group's size in place
+#   of W.
+#
+# We train with the first.
 
 
 # %%
 def divided_twice(world_size, ep_size, accumulation_steps, is_expert):
-    return world_size * accumulation_steps * (world_size if is_expert else 1)
+    return world_size * accumulation_steps * (world_size / ep_size if is_expert else 1)
+
+
+def by_the_holders(world_size, ep_size, accumulation_steps, is_expert):
+    return accumulation_steps * (world_size / ep_size if is_expert else world_size)
 
 
 def curve(run):
     return run.trace.steps.groupby("step").loss.mean()
 
 
-broken = zl.launch(train, 12, zl.Parts(divisor=divided_twice), ranks=4, device="cpu")
+broken = zl.launch(train, 12, divided_twice, ranks=4, device="cpu")
+
+# %%
+course.predict("curves")
 curves = pd.DataFrame({"healthy": curve(healthy), "broken": curve(broken)})
 curves.plot(style=["-", "o"], ylabel="loss", title="With Adam", figsize=(8, 3))
 course.say(f"The largest gap between the curves is **{(curves.healthy - curves.broken).abs().max():.5f}**.")
@@ -93,7 +95,7 @@ course.say(f"The largest gap between the curves is **{(curves.healthy - curves.b
 # gradient by $c$, and both $m$ and $\sqrt{v}$ are multiplied by $c$. It cancels.
 
 # %%
-for c in (1, 1 / 4, 100, 1e-8):
+for c in (1, 1 / 2, 100, 1e-8):
     weight = torch.zeros(1, requires_grad=True)
     weight.grad = torch.tensor([0.5 * c])
     torch.optim.Adam([weight], lr=0.01).step()
@@ -103,8 +105,8 @@ for c in (1, 1 / 4, 100, 1e-8):
 # So is the bug harmless? No. The factor comes back wherever the gradient's *size* matters:
 #
 # - **Near ε**, as in the last line. Large models have tiny gradients, and this error grows with the cluster.
-# - **In clipping.** The norm mixes dense and expert gradients, so it is wrong for all of them.
-# - **In fp16**, where a gradient that is too small rounds to zero.
+# - **In clipping** (lesson 7). The norm mixes dense and expert gradients, so it is wrong for all of them.
+# - **In fp16** (lesson 8), where a gradient that is too small rounds to zero.
 # - **With SGD**, where it is simply a wrong learning rate.
 #
 # The loss curve is not a test. Measure the gradient instead. The tracer compares what autograd produced with
@@ -117,10 +119,36 @@ zl.views.widget("gradient_scaling", broken.trace, step=0)
 zl.diagnose(broken.trace)
 
 # %% [markdown]
+# ## One layout is not a test
+#
+# A **layout** is a choice of W, ep and A. Below we measure the experts' gradient against what it should be, for
+# each slip and for both together. A ratio of 1 is right.
+
+
+# %%
+def both(world_size, ep_size, accumulation_steps, is_expert):
+    once = by_the_holders(world_size, ep_size, accumulation_steps, is_expert)
+    return once * (world_size / ep_size if is_expert else 1)
+
+
+def ratio(slip, ep_size):
+    scaling = zl.launch(train, 1, slip, ep_size, ranks=4, device="cpu").trace.scaling
+    return scaling.query("kind == 'expert'").ratio.median()
+
+
+# %%
+course.predict("layouts")
+slips = (divided_twice, by_the_holders, both)
+pd.DataFrame({f"ep = {ep}": {slip.__name__: ratio(slip, ep) for slip in slips} for ep in (1, 2, 4)}).round(2)
+
+# %% [markdown]
+# Nor is it enough that the layouts agree with each other: a divisor that forgets A is wrong alike at every ep. The
+# test that always works is the formula at the top, which is what **one process with all the data** would compute.
+# `zl.diagnose` holds a run against that.
+#
 # ## Exercise: mend the divisor
 #
-# The check tries several layouts. One is never enough: at `ep_size=1`, or with one micro-batch, many wrong
-# answers are right. Try a wrong one on purpose, too, and read what it says.
+# The check tries several layouts. Try a wrong answer on purpose, too, and read what it says.
 
 
 # %%
@@ -166,11 +194,12 @@ course.check("average_gradient", average_gradient)
 # %% [markdown]
 # ## What to keep
 #
-# - Dense or expert, the divisor is W·A. Only the group that sums differs.
+# - Divide by the number of **losses** in the sum, W·A, for dense and expert parameters alike. Only the group that
+#   sums differs.
 # - Adam cancels a constant factor, so matching loss curves do not prove matching gradients.
-# - Test on several layouts. Errors vanish at ep = 1, and two of them can cancel at ep = 2.
+# - A wrong divisor can be right in one layout, and two slips can cancel. Test in the layout that you will use,
+#   against one process that has all the data.
 #
-# `zl.cases.run("4957")` and `zl.cases.run("6546")` replay the two real bugs. There the first halves the
-# experts' gradients, because each expert's data-parallel group has two ranks.
+# `zl.cases.run("4957")` and `zl.cases.run("6546")` replay the two real bugs.
 #
 # Next: [7. Norms and clipping](07_norms.ipynb)

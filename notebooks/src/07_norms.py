@@ -18,18 +18,16 @@ import zmoe_lab as zl
 from zmoe_lab import course
 from zmoe_lab.models import GPT, GPTConfig, Text
 
-# %% [markdown]
-# > **Predict.** Rank 0's shard has norm 3, and rank 1's has norm 4. Is the whole norm 3.5, 5 or 7?
-
 # %%
+course.predict("three_four")
 shards = [torch.tensor([1.0, 2.0, 2.0]), torch.tensor([0.0, 4.0, 0.0])]
 course.say(f"""
     The shards have norms **{shards[0].norm():g}** and **{shards[1].norm():g}**, and the whole has
-    **{torch.cat(shards).norm():g}**. Norms do not add and do not average. **Squares add.**
+    **{torch.cat(shards).norm():g}**.
 """)
 
 # %% [markdown]
-# So each rank sums its own squares, one all-reduce of one number adds those up, and everyone takes the root.
+# Here is how four ranks find that **global norm**, in a model with experts.
 
 # %%
 text = Text()
@@ -59,14 +57,10 @@ zl.views.widget("norm_averaging", sharded.trace)
 #
 # At stage 2, every element has exactly one owner. At stage 0 nothing is sharded: all four ranks have the same
 # dense gradient, and each expert's gradient is on both ranks of its data-parallel group.
-#
-# > **Predict.** If all four ranks add up all their squares now, about how many times too large is the norm?
 
 # %%
+course.predict("copies")
 copied = zl.launch(train, 0, ranks=4, device="lab")
-zl.views.widget("norm_averaging", copied.trace)
-
-# %%
 norms = copied.trace.norms
 naive = (norms.dense_sq + norms.expert_sq).sum() ** 0.5
 course.say(f"""
@@ -74,6 +68,7 @@ course.say(f"""
     element once gives **{copied[0]:.4f}**, and stage 2 gave **{sharded[0]:.4f}**. The norm belongs to the model,
     not to the way in which it is stored.
 """)
+zl.views.widget("norm_averaging", copied.trace)
 
 # %% [markdown]
 # The pale part of each bar above is the part that other ranks count. This is what the engine gives a norm function:
@@ -102,9 +97,9 @@ zl.diagnose(wrong.trace)
 # %% [markdown]
 # ## Break it again: turn on offload
 #
-# Here is a better attempt. It is right at stage 2.
-#
-# > **Predict.** With offload, the gradients are moved to the host's memory. Which line fails?
+# Here is a better attempt, which is right at stage 2. Now we turn on **offload**, which moves the gradients and the
+# optimizer from the device to the **host**, the CPU's side. We run it on plain CPUs, and on `lab`, which keeps a
+# GPU's rules.
 
 
 # %%
@@ -114,6 +109,8 @@ def summed(shares, device):
     return total.sqrt()
 
 
+# %%
+course.predict("offload_norm")
 for device in ("cpu", "lab"):
     try:
         run = zl.launch(train, 2, True, zl.Parts(norm=summed), ranks=4, device=device)
@@ -122,8 +119,7 @@ for device in ("cpu", "lab"):
         print(f"On {device}: {error.exception}")
 
 # %% [markdown]
-# A number computed from host tensors is a host tensor, and NCCL, the library that connects GPUs, takes only
-# device tensors. So this code passes every test on a CPU and crashes on the cluster. It happened to the
+# Such code passes every test on a CPU and crashes on the cluster. It happened to the
 # experts' norm in DeepSpeed ([#5220](https://github.com/deepspeedai/DeepSpeed/pull/5220)).
 #
 # ## Exercise: the global norm

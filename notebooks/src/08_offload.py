@@ -19,10 +19,9 @@ from zmoe_lab.models import GPT, GPTConfig
 # ## Why keep a master copy?
 #
 # Matrix products are several times faster in 16 bits. But bf16 has fewer than three decimal digits.
-#
-# > **Predict.** A weight is 1.0, and a thousand updates each add 0.001. Where does it end up in bf16?
 
 # %%
+course.predict("bf16_sum")
 working, master = torch.ones((), dtype=torch.bfloat16), torch.ones(())
 for _ in range(1000):
     working += 0.001
@@ -30,16 +29,15 @@ for _ in range(1000):
 course.say(f"In bf16 it ends at **{working.item():.3f}**, and in fp32 at **{master.item():.3f}**.")
 
 # %% [markdown]
-# Each update was rounded away. So in **mixed precision** the optimizer updates an fp32 **master**, and the model
+# In **mixed precision** the optimizer updates an fp32 **master**, and the model
 # computes with a rounded **working copy** of it.
 #
 # ## Overflow
 #
 # The other 16-bit type, fp16, has more digits than bf16 and far less range: small gradients become 0, and
 # anything over 65,504 becomes infinite. The remedy is to multiply the loss by a large **loss scale**, and divide
-# the gradients by it afterwards. The engine finds the scale by trial.
-#
-# > **Predict.** We start with a scale that is far too large. Do the infinite gradients ruin the model?
+# the gradients by it afterwards. (bf16 has fp32's range, and needs no scale.) A gradient that has become
+# infinite is an **overflow**.
 
 
 # %%
@@ -61,14 +59,15 @@ def train(steps, precision, offload=False):
     return engine.memory()
 
 
-fp16 = {"fp16": {"enabled": True, "initial_scale_power": 22, "hysteresis": 1}}
+# %%
+course.predict("overflow")
+fp16 = {
+    "fp16": {"enabled": True, "initial_scale_power": 22, "hysteresis": 1}
+}  # start at 2²², and react at once
 run = zl.launch(train, 8, fp16, ranks=2, device="lab")
 run.trace.steps.query("rank == 0").set_index("step")[["loss_scale", "skipped", "loss"]]
 
 # %% [markdown]
-# No harm is done. A step that overflows is **skipped** and the scale is halved, until the gradients fit. A few
-# skips at the start of a run are normal. (bf16 has fp32's range, and needs no scale.)
-#
 # ## Exercise: skip together
 #
 # Each rank sees only its own chunk of the gradient, and the infinity may be in just one chunk. If that rank
@@ -93,12 +92,10 @@ course.check("any_overflow", any_overflow)
 # ## Offload
 #
 # The optimizer's 12 bytes per parameter are used only once a step, and the host has far more memory than the
-# device. With **offload** they live there. Gradients go down to the host, Adam runs on the CPU, and new
-# working weights come back up.
-#
-# > **Predict.** What stays on the device? And what is the price?
+# device. With **offload** they live there, and Adam runs on the CPU.
 
 # %%
+course.predict("what_stays")
 bf16 = {"bf16": {"enabled": True}}
 on_device = zl.launch(train, 2, bf16, ranks=2, device="lab")
 offloaded = zl.launch(train, 2, bf16, True, ranks=2, device="lab")
@@ -111,12 +108,15 @@ places = {
 kilobytes = pd.DataFrame({name: vars(state) for name, state in places.items()}).T // 1000
 kilobytes.rename_axis(columns="kB on rank 0")
 
+# %% [markdown]
+# The price is at the right of the timeline. Gradients go down to the host, the CPU updates them, and new weights
+# come back up, while the device has nothing to compute. The engine makes a pipeline of this: it uploads and gathers
+# one bucket of weights while Adam is at work on the next. What remains is Adam's own time, so that had better be short.
+
 # %%
 zl.views.widget("sync_timeline", offloaded.trace)
 
 # %% [markdown]
-# Only the working weights stay. The price is at the right of the timeline: two trips over the bus, and between
-# them a stretch in which the device has nothing to do but wait for the CPU. So the CPU's Adam had better be fast.
 #
 # ## Exercise: Adam
 #
@@ -126,6 +126,9 @@ zl.views.widget("sync_timeline", offloaded.trace)
 #
 # $$w \leftarrow w - \text{lr} \cdot \left( \frac{m / (1-\beta_1^t)}{\sqrt{v / (1-\beta_2^t)} + \epsilon}
 #   + \text{weight decay} \cdot w \right)$$
+#
+# $m$ and $v$ start at zero, so early on they are too small. Dividing by $1-\beta^t$ makes up for that, and is
+# called **bias correction**.
 #
 # The tensors are one rank's flat fp32 chunks. Change them **in place**, with `*=`, `+=`, `-=` or `copy_`. Your
 # function replaces the optimizer of a sharded run, and the result is compared with the C kernel's.
@@ -166,10 +169,10 @@ course.source("adam_kernel")
 # For each element, Adam must read four floats (w, g, m, v) and write three: 28 bytes. No code can be faster than
 # memory can move those. To estimate that limit, we time two in-place additions on four tensors of the same
 # size. They move 24 bytes an element and do almost nothing else.
-#
-# > **Predict.** How close does the kernel come? These times are **measured** on your machine.
+# These times are **measured** on your machine.
 
 # %%
+course.predict("memory_limit")
 n = 16_000_000  # too large for the cache
 weight = torch.randn(n, requires_grad=True)
 weight.grad = torch.randn(n)
@@ -196,9 +199,7 @@ course.say(f"""
 """)
 
 # %% [markdown]
-# The estimate is rough, so the kernel may land on either side of it. Once it is that near, wider
-# vectors and more threads cannot help. What helps is taking the step
-# less often: with gradient accumulation, one slow step is shared by many micro-batches.
+# What else helps is taking the step less often. With accumulation, one slow step is shared by many micro-batches.
 #
 # ## What to keep
 #

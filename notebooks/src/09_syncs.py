@@ -24,7 +24,7 @@ from zmoe_lab.models import GPT, GPTConfig
 # %% [markdown]
 # ## Which lines wait?
 #
-# > **Predict.** Mark each of these lines "waits" or "does not" before you run the cell.
+# We run each of these lines on a device tensor `x`, and listen for a wait. Mark each one for yourself first.
 
 # %%
 lines = [
@@ -52,19 +52,24 @@ def try_lines():
     return waits
 
 
-pd.Series(zl.launch(try_lines, ranks=1, device="lab")[0]).map({True: "waits", False: ""}).to_frame("the host")
+# %%
+course.predict("which_wait")
+waits = pd.Series(zl.launch(try_lines, ranks=1, device="lab")[0])
+display(waits.map({True: "waits", False: "goes on"}).to_frame("the host"))
+course.say("""
+    The lines that wait come in three families:
+
+    1. **Python needs a value:** `item`, `tolist`, `print`, an `if`.
+    2. **A shape depends on the data:** `x[mask]`, `nonzero`, `unique`, `bincount`.
+    3. **A blocking copy**, in either direction. With `non_blocking=True` a copy does not wait, but then its result
+       is not there yet. Reading it too early is a **race**: what you get depends on luck.
+""")
 
 # %% [markdown]
-# There are three families:
-#
-# 1. **Python needs a value:** `item`, `tolist`, `print`, an `if`.
-# 2. **A shape depends on the data:** `x[mask]`, `nonzero`, `unique`, `bincount`. The host allocates the result,
-#    so it must learn the size.
-# 3. **A blocking copy**, in either direction.
-#
 # ## A healthy step
 #
-# Now a real model, with three MoE layers. `after_moe` lets us add a line to each of them later.
+# Now a real model, with three MoE layers. `after_moe` lets us add a line to each of them later. In the timeline,
+# time runs to the right. The host's lane shows what Python is doing, and the lanes below it what the device is.
 
 
 # %%
@@ -93,7 +98,8 @@ healthy = zl.launch(train, ranks=2, device="lab")
 zl.views.widget("sync_timeline", healthy.trace)
 
 # %% [markdown]
-# The host waits once, and on purpose. It needs the norm to decide whether to skip the step:
+# The host waits for the device once, and on purpose. It needs the gradient's norm, to clip it and to decide whether
+# to skip the step:
 
 # %%
 course.source("engine_wait")
@@ -104,8 +110,6 @@ course.source("engine_wait")
 # An MoE layer also returns how many tokens chose each expert. DeepSpeed's gate used to copy those counts to the
 # host in every forward pass, whether or not anyone read them
 # ([#5578](https://github.com/deepspeedai/DeepSpeed/pull/5578)). Let us put that line back.
-#
-# > **Predict.** It copies four integers for each layer. Does the loss change? Does the time?
 
 
 # %%
@@ -114,28 +118,34 @@ def copy_the_counts(layer, inputs, outputs):
     exp_counts.to("cpu")
 
 
-stalled = zl.launch(train, copy_the_counts, ranks=2, device="lab")
-zl.views.widget("sync_timeline", stalled.trace)
-
-
-# %%
 def step_ms(run):
     ends = run.trace.phases.query("rank == 0").groupby("step").device_end_us.max()
     return (ends[1] - ends[0]) / 1000
 
 
+stalled = zl.launch(train, copy_the_counts, ranks=2, device="lab")
+
+# %%
+course.predict("four_integers")
 copies = stalled.trace.syncs.query("rank == 0 and step == 1 and phase == 'forward'")
 course.say(f"""
     The loss is **{stalled[0]:.6f}**, and it was **{healthy[0]:.6f}**. But the host now stops **{len(copies)}** times in
     forward, for **{copies.duration_us.sum() / 1000:.2f} ms** in all, and the step has grown from
     **{step_ms(healthy):.2f} ms** to **{step_ms(stalled):.2f} ms**.
 """)
+zl.views.widget("sync_timeline", stalled.trace)
 
 # %% [markdown]
-# The step grew by less than the host waited. **Time waited is not time lost:** while the host waits, the device
-# is doing useful work. The cost comes *afterwards*, when the queue is empty and the device finishes small kernels
-# faster than the host can launch them. See the gaps in the compute lane after each wait.
-# The size of the copy has nothing to do with it.
+# ## One wait, step by step
+#
+# Here is one of those waits from close up. Press **Next**, and watch the queue.
+
+# %%
+course.diagrams.queue(stalled.trace)
+
+# %% [markdown]
+# **Time waited is not time lost:** while the host waits, the device is doing useful work. The cost comes
+# *afterwards*, when the queue is empty and the device finishes small kernels faster than the host can launch them.
 #
 # `diagnose` names the line:
 
@@ -163,7 +173,8 @@ course.check("count_tokens", count_tokens)
 # %% [markdown]
 # ## Exercise: a mean that skips the padding
 #
-# Many training scripts have the line `losses[mask].mean()`. Get the same value and the same gradient with no wait.
+# Short sequences are filled up with **padding** tokens, whose losses must not count. So many training scripts have
+# the line `losses[mask].mean()`, where `mask` is True for the real tokens. Get the same value and the same gradient with no wait.
 
 
 # %%

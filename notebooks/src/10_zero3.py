@@ -43,22 +43,18 @@ batch = text.batches(1, context=32)[0].to(device)
 # %% [markdown]
 # ## The empty parameter
 #
-# > **Predict.** `weight` was built as a 128 × 32 matrix. What is its shape now?
+# We ask for the parameter's shape, for the shape that the engine remembers, and for that of the rank's own chunk.
+# `ranks.execute` does the same as a `%%ranks` cell.
 
 # %%
-# %%ranks
-weight.shape, zl.safe_get_shape(weight), zl.safe_get_local_fp32_param(weight).shape
+course.predict("placeholder")
+ranks.execute("weight.shape, zl.safe_get_shape(weight), zl.safe_get_local_fp32_param(weight).shape")
 
 # %% [markdown]
-# The parameter is an empty **placeholder**. The engine remembers its true shape, and keeps this rank's quarter
-# somewhere else, flat.
-#
 # ## Gather, use, release
 #
 # Just before a module runs, the ranks all-gather its weights. Just after, they free them. Let us listen to one
 # forward pass and one backward pass.
-#
-# > **Predict.** How many times is each weight gathered? How much of the model is unsharded at the worst moment?
 
 # %%
 # %%ranks
@@ -67,11 +63,15 @@ stop_listening = engine.subscribe(heard.append)
 engine.backward(engine(batch))
 stop_listening()
 
-signs = {zl.events.ParameterGathered: +1, zl.events.ParameterReleased: -1}
-moves = [(event.parameter, signs[type(event)] * event.numel) for event in heard if type(event) in signs]
+moves = [one for one in heard if isinstance(one, zl.events.ParameterGathered | zl.events.ParameterReleased)]
 
 # %%
-moves = pd.DataFrame(ranks["moves"][0], columns=["parameter", "change"])  # rank 0's list
+course.predict("gathered_twice")
+heard = ranks["moves"][0]  # rank 0's list
+display(course.diagrams.gathers(heard, ranks=4))
+
+signs = {zl.events.ParameterGathered: +1, zl.events.ParameterReleased: -1}
+moves = pd.DataFrame({"parameter": one.parameter, "change": signs[type(one)] * one.numel} for one in heard)
 whole = moves.change.cumsum()
 whole.plot(
     drawstyle="steps-post",
@@ -100,14 +100,14 @@ course.source("gather")
 #
 # Any code that touches weights or gradients *outside* forward and backward now has a problem: logging, weight
 # averaging, saving, pruning. We have run backward and not yet stepped, so there should be a gradient.
-#
-# > **Predict.** What are `weight.grad` and `weight.norm()`?
+
 
 # %%
 # %%ranks
-if rank == 0:
-    import warnings
+import warnings
 
+
+def look():
     with warnings.catch_warnings(record=True) as said:
         print("weight.grad is", weight.grad)
     for warning in said:
@@ -117,9 +117,14 @@ if rank == 0:
     except RuntimeError as error:
         print(error)
 
+
+# %%
+course.predict("weight_grad")
+ranks.execute("if rank == 0: look()")
+
 # %% [markdown]
-# This engine warns about the first, and refuses the second. A plain empty tensor, which is what DeepSpeed
-# leaves there, would answer 0 without a murmur. The **accessors** are the way through, and they work at every
+# This engine speaks up when you touch its **placeholder**. With the plain empty tensor that DeepSpeed
+# leaves there, `weight.norm()` is silently 0. The **accessors** are the way through, and they work at every
 # stage:
 #
 # | Call | Gives | Who must call it |
@@ -182,8 +187,6 @@ course.check("prune_lowest", prune_lowest)
 # need all the scores in one place, and that is what ZeRO-3 exists to avoid. `zl.Pruner` finds the threshold by
 # counting instead: each rank counts its own scores below a candidate, and only the counts are added up. It also
 # keeps the zeros at zero while training goes on.
-#
-# > **Predict.** We prune half of all weights, with one threshold. Does every layer lose half?
 
 # %%
 # %%ranks
@@ -194,12 +197,13 @@ for batch in text.batches(6, context=32):
 report = pruner.report()
 
 # %%
+course.predict("pruned_evenly")
 zl.views.pruning(ranks["report"][0])
 
 # %% [markdown]
 # ## What to keep
 #
-# - At stage 3, a weight is unsharded only while its module runs.
+# - At stage 3, a weight is unsharded only while its module runs, unless it is small, prefetched or kept for reuse.
 # - Calling a module is therefore a collective: all ranks must call the same modules, in the same order.
 # - Read and write through the accessors, on every rank. A getter gives you a copy.
 #

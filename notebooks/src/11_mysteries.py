@@ -12,7 +12,7 @@ import pandas as pd
 import zmoe_lab as zl
 from zmoe_lab import course
 
-first = zl.cases.mystery(seed=2)
+first = zl.cases.mystery(seed=5)
 pd.Series(first.suspects).to_frame("the suspects")
 
 # %% [markdown]
@@ -21,42 +21,40 @@ pd.Series(first.suspects).to_frame("the suspects")
 # Do not stare at the loss. Follow the gradient from the tokens to the weights, and at each station ask what
 # **must** be true. The first station that fails is the cause, and later failures are only its echoes.
 #
-# | Station | What must hold | Where to look | Lesson |
+# | Station | What must hold | The tab | Lesson |
 # |---|---|---|---|
-# | Routing | An expert keeps min(routed, capacity) tokens | `zl.views.routing` | 5 |
-# | Forward | The host never waits | `zl.views.sync_timeline` | 9 |
-# | Buckets | They fill before they leave, and hold the same parameters on all ranks | `zl.views.bucket_flushes` | 4 |
-# | Reduction | Each loss weighs 1/(W·A), at every step | `zl.views.gradient_scaling` | 6 |
-# | Norm | It is the true norm, on every rank | `zl.views.norm_averaging` | 7 |
-# | Clipping | The factor is min(1, limit / norm) | `zl.views.norm_averaging` | 7 |
-# | Update | Every element follows Adam, and the working weights are the masters, rounded | `zl.views.updates` | 8 |
-# | Loading | Before the first step, the masters already match the working weights | `zl.views.updates` | 8 |
-# | Pruning | A pruner sees unsharded parameters, and its zeros stay | The trace's `pruning` table | 10 |
+# | Routing | An expert keeps min(routed, capacity) tokens | Routing | 5 |
+# | Forward | The host never waits for the device | Sync timeline | 9 |
+# | Buckets | They fill before they leave, and hold the same parameters on all ranks | Bucket flushes | 4 |
+# | Reduction | Each loss weighs 1/(W·A), at every step | Gradient scaling | 6 |
+# | Norm | It is the true norm, on every rank | Norm averaging | 7 |
+# | Clipping | The factor is min(1, limit / norm) | Norm averaging | 7 |
+# | Update | Every element moves as Adam says, and the model gets the new weights | Updates | 8 |
 #
-# `zl.diagnose` does exactly this, and would spoil the game. So would the dashboard, which opens with its
-# findings. Keep them for afterwards.
+# Some suspects use words from lessons that you may have skipped:
+#
+# - The optimizer updates fp32 **master weights**, and the model computes with rounded **working weights**.
+# - Adam's running means start at zero. **Bias correction** scales them up in the first steps.
+# - **Padding** is the zeros that make a tensor divide evenly among the ranks.
+# - **Pruning** sets weights to zero, and they must stay zero.
+#
+# `zl.diagnose` walks these stations, and would spoil the game. Keep it for afterwards.
 #
 # ## Exercise: the first mystery
-#
-# > **Predict.** Here is the loss. Can you rule out a single suspect?
 
 # %%
+course.predict("loss_as_a_clue")
 first.trace.steps.groupby("step").loss.mean().round(3).to_frame().T
 
 # %% [markdown]
-# Now walk the stations. Here are three of them. Add cells for the others if you need them.
+# Now walk the stations, tab by tab, and try more than one step. With `findings=False` the dashboard shows the
+# evidence and passes no judgement.
 
 # %%
-zl.views.widget("bucket_flushes", first.trace)
-
-# %%
-zl.views.widget("gradient_scaling", first.trace)
-
-# %%
-zl.views.widget("norm_averaging", first.trace)
+zl.views.dashboard(first.trace, findings=False)
 
 # %% [markdown]
-# Name your suspect by its number, in quotes. Two suspects can fail at the same station, so look at *how* it fails.
+# Name your suspect by its number or its title, in quotes. Two suspects can fail at the same station, so look at *how* it fails.
 
 # %%
 guess = first.case.name  # SOLUTION
@@ -73,7 +71,7 @@ course.check("mystery", guess, first)
 # This time, use the tables behind the pictures. They are plain pandas. Here are two to start with.
 
 # %%
-second = zl.cases.mystery(seed=5)
+second = zl.cases.mystery(seed=6)
 second.trace.scaling.groupby(["step", "kind"]).ratio.agg(["min", "max"]).round(3)  # measured ÷ expected
 
 # %%
@@ -92,7 +90,7 @@ course.check("mystery", guess, second)
 #
 # What you did by eye, a program can do on every run. In `trace.norms`, `reported` is the norm that the engine
 # used on that rank and step, and `true` is the one that the tracer measured. Your check is tried on a healthy
-# run and on three faulty ones. A check that cries wolf is as useless as one that sleeps.
+# run and on several faulty ones. A check that cries wolf is as useless as one that sleeps.
 
 
 # %%
@@ -119,10 +117,10 @@ course.source("step")
 #
 # ```python
 # mystery = zl.cases.mystery(seed=2024)
-# zl.views.widget("routing", mystery.trace)   # investigate
-# course.check("mystery", "4957", mystery)    # accuse
-# zl.diagnose(mystery.trace)                  # compare notes
-# zl.cases.run(mystery.case.name)             # read the true story, and see the run mended
+# zl.views.dashboard(mystery.trace, findings=False)  # investigate
+# course.check("mystery", "4957", mystery)           # accuse
+# zl.diagnose(mystery.trace)                         # compare notes
+# zl.cases.run(mystery.case.name)                    # read the true story, and see the run mended
 # ```
 #
 # `zl.cases.gallery()` lists every case with its source, including those that are never a mystery: the ones that
@@ -132,6 +130,6 @@ course.source("step")
 #
 # - Ask what must hold, and measure it. You need no healthy run to compare with.
 # - Go in the gradient's own order, and believe the first failure.
-# - The size of an error is a clue: a factor of exactly `ep_size`, W or A names its cause.
+# - The size of an error is a clue: a factor of exactly `ep_size`, W/ep or A points to its cause.
 #
 # Next: [12. Your own run](12_your_own_run.ipynb)

@@ -25,16 +25,29 @@ folder.mkdir(exist_ok=True)
 # %% [markdown]
 # ## Plan before you rent
 #
-# The planner is your formula from lesson 3, with experts, offload and traffic added. It leaves out activations,
-# so keep room for those.
-#
-# > **Predict.** 13 billion parameters, on eight GPUs of 80 GB. Which is the first stage whose state is small enough?
+# Given a number of parameters, the planner is your formula from lesson 3.
 
 # %%
+course.predict("first_stage")
 zl.plan("13B", ranks=8, device_gb=80)
 
 # %% [markdown]
-# The headline names it. What it leaves over must still hold the activations and buffers.
+# That is only the state, and what ends a run is the peak. Given the model itself and a sequence length, the planner
+# takes real steps with shapes alone, and counts activations, logits and buckets too. A model that is built on
+# torch's `meta` device has no memory, so it may be of any size. This one has 2.8 billion parameters.
+
+# %%
+with torch.device("meta"):
+    large = GPT(GPTConfig(vocab_size=50_000, context=2048, width=4096, layers=12, heads=32))
+zl.plan(large, ranks=8, micro_batch=2, sequence=2048, device_gb=40)
+
+# %% [markdown]
+# For a model from the Hugging Face hub, give its name and your config. This needs `transformers`, and downloads the
+# model's `config.json` *(optional)*:
+#
+# ```sh
+# zmoe-lab plan meta-llama/Meta-Llama-3-8B ds_config.json --ranks 8 --micro-batch 1 --sequence 4096 --device-gb 80
+# ```
 #
 # ## Read the config
 #
@@ -104,14 +117,12 @@ zl.diagnose(trace)
 
 # %% [markdown]
 # In a terminal, `zmoe-lab report my_run/trace` writes the findings and all the views as one HTML file that you
-# can send to a colleague.
+# can send to a colleague. To try a script without changing a line of it, there is `zmoe-lab run`, which
+# [lesson 15](15_capstone.ipynb) uses.
 #
 # ## Resume on other ranks
 #
 # That checkpoint was written by two ranks at stage 2, with `ep_size=2`.
-#
-# > **Predict.** Can four ranks load it at stage 3, with `ep_size=4`? And what must happen to the accumulation steps
-# > if `train_batch_size` is to stay 16?
 
 # %%
 text = Text()
@@ -127,6 +138,8 @@ def resume():
         return before, engine(batch).item(), engine.global_steps, engine.gradient_accumulation_steps()
 
 
+# %%
+course.predict("resume")
 before, after, step, accumulation = zl.launch(resume, ranks=4)[0]
 course.say(f"""
     Loading took the loss from **{before:.2f}** to **{after:.2f}**, and training would go on from step **{step}**.
@@ -135,8 +148,6 @@ course.say(f"""
 """)
 
 # %% [markdown]
-# It can, because a shard is only a range of elements with a name, and ranges can be cut anew.
-#
 # ## A real DeepSpeed run *(optional)*
 #
 # `zl.trace` takes DeepSpeed's engine too. These are the same two lines, and they are all that your own script
@@ -194,7 +205,7 @@ else:
 # %% [markdown]
 # ## Before your next large run
 #
-# 1. **Plan** the memory, and leave room for activations and buckets.
+# 1. **Plan** the peak, and leave a margin.
 # 2. **Read** the config, and set `gradient_clipping` and the bucket sizes yourself.
 # 3. **Trace** a few steps with the real layout: the same stage, `ep_size`, accumulation and offload.
 # 4. **Diagnose** them. Do it again whenever you upgrade anything.
@@ -205,3 +216,6 @@ else:
 
 # %%
 course.source("backward")
+
+# %% [markdown]
+# Next: [13. ZeRO from scratch](13_zero_from_scratch.ipynb)

@@ -10,6 +10,8 @@ import zmoe_lab as zl
 from zmoe_lab.cli import doctor, lab, main
 from zmoe_lab.optim import kernels
 
+LINK = r"\]\(([\w./]+\.(?:md|ipynb))"
+
 
 def figures(output):
     return {name: float(value) for name, value in re.findall(r"^(\w.*?):\s+(\d+\.\d+)", output, re.M)}
@@ -92,6 +94,25 @@ def test_lab_never_overwrites(tmp_path):
         "02_more.ipynb": "as shipped",
         "solutions/02_more.ipynb": "as shipped",
     }
+
+
+def test_the_glossary_and_the_questions_are_copied_and_every_link_leads_somewhere(tmp_path):
+    assert main(["lab", str(tmp_path), "--copy-only"]) == 0
+    pages = [*tmp_path.rglob("*.ipynb"), *tmp_path.glob("*.md")]
+    links = {(page.parent / name).resolve() for page in pages for name in re.findall(LINK, page.read_text())}
+    assert {tmp_path / "glossary.md", tmp_path / "faq.md"} <= links
+    assert [link for link in links if not link.is_file()] == []
+
+
+@pytest.mark.usefixtures("lessons")
+def test_doctor_and_lab_go_on_with_the_lessons_that_were_copied(tmp_path, monkeypatch, capsys):
+    (tmp_path / "home").mkdir()
+    monkeypatch.chdir(tmp_path / "home")
+    monkeypatch.setattr(doctor, "CHECKS", [])
+    for command in (["lab", "my course", "--copy-only"], ["lab", "--copy-only"], ["doctor"]):
+        assert main(command) == 0
+    assert capsys.readouterr().out.endswith("Next: zmoe-lab lab 'my course'\n")
+    assert os.listdir() == ["my course"]
 
 
 @pytest.mark.usefixtures("lessons")

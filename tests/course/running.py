@@ -4,6 +4,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import dropwhile
 
 import nbformat
 import psutil
@@ -37,10 +38,13 @@ def code_cells(path):
 def execute(solution, student, folder):
     """Runs the solution in a clean kernel, and then those of the student's cells that it lacks.
 
-    `test_sources.py` shows that the cells which both have do not depend on an answer.
+    `test_sources.py` shows that the cells which both have do not depend on an answer. A file is the
+    exception, so if a cell that writes one differs, all the later cells run again.
     """
     solved = code_cells(solution)
     unsolved = [cell for cell in code_cells(student) if cell not in solved]
+    if unsolved and unsolved[0].startswith("%%writefile"):
+        unsolved = list(dropwhile(unsolved[0].__ne__, code_cells(student)))
     with running_kernel(cwd=str(folder)) as (manager, client):
         results = []
         for cells in (solved, unsolved):

@@ -4,6 +4,7 @@ import re
 import shutil
 import symtable
 import tomllib
+from itertools import pairwise
 
 import nbformat
 import pytest
@@ -13,6 +14,8 @@ from notebooks.src import build
 from tests.course.running import code_cells
 from zmoe_lab.course.excerpts import TOPICS
 from zmoe_lab.course.exercises import EXERCISES
+from zmoe_lab.course.predictions import predictions
+from zmoe_lab.course.syllabus import LESSONS
 
 each_lesson = pytest.mark.parametrize("lesson", build.lessons(), ids=lambda lesson: lesson.stem)
 
@@ -30,8 +33,13 @@ def test_the_notebook_is_what_its_source_builds(lesson, solved):
     assert committed == build.render(lesson, solved), "Run `python notebooks/src/build.py`."
 
 
-def test_there_are_twelve_lessons_and_no_stray_notebook():
-    assert [lesson.name[:2] for lesson in build.lessons()] == [f"{number:02}" for number in range(1, 13)]
+def test_the_glossary_and_the_questions_are_the_manuals():
+    for path, text in build.pages().items():
+        assert path.read_text(encoding="utf-8") == text, "Run `python notebooks/src/build.py`."
+
+
+def test_the_lessons_are_those_of_the_syllabus_and_no_notebook_is_stray():
+    assert [int(lesson.name[:2]) for lesson in build.lessons()] == list(LESSONS)
     built = {build.target(lesson, solved) for lesson in build.lessons() for solved in (False, True)}
     assert (
         set(build.SOURCES.parent.glob("[0-9]*.ipynb")) | set(build.SOURCES.parent.glob("solutions/*.ipynb"))
@@ -42,10 +50,12 @@ def test_there_are_twelve_lessons_and_no_stray_notebook():
 @each_lesson
 def test_a_lesson_has_the_usual_parts(lesson):
     text = lesson.read_text()
-    for part in ("**Goal:**", "**Length:**", "**Predict.**", "course.source("):
+    for part in ("**Goal:**", "**Length:**", "course.predict(", "course.source("):
         assert part in text
-    if 2 <= int(lesson.name[:2]) <= 11:
-        assert len(re.findall(r"^course\.check\(", text, re.MULTILINE)) >= 2
+    seeds = iter(re.findall(r"mystery\(seed=(\d+)\)", text))
+    checks = re.findall(r'^course\.check\("(\w+)"', text, re.MULTILINE)
+    names = [f"{name} {next(seeds)}" if name == "mystery" else name for name in checks]
+    assert names == list(LESSONS[int(lesson.name[:2])].exercises)
     for link in re.findall(r"\]\((\w+\.ipynb)\)", text):
         assert (build.SOURCES.parent / link).is_file()
 
@@ -54,14 +64,14 @@ def test_a_lesson_has_the_usual_parts(lesson):
 def test_a_student_sees_no_solution(lesson):
     cells = nbformat.reads(build.render(lesson, solved=False), 4).cells
     for cell in cells:
-        if cell.cell_type == "code" and "course.check(" in cell.source:
+        if cell.cell_type == "code" and re.search(r'course\.check\("(?!capstone)', cell.source):
             assert re.search(
                 r'"""\n    raise NotImplementedError.*\n\n\ncourse|^\w+ = None.*\ncourse', cell.source
             )
 
 
 def global_symbols(cell):
-    tables = [symtable.symtable(re.sub(r"(?m)^%.*", "", cell), "cell", "exec")]
+    tables = [symtable.symtable(re.sub(r"(?ms)^%%writefile.*|^[%!].*?$", "", cell), "cell", "exec")]
     while tables:
         table = tables.pop()
         tables.extend(table.get_children())
@@ -84,7 +94,7 @@ def test_no_later_cell_depends_on_an_answer(lesson):
 def test_a_lesson_uses_only_public_names(lesson):
     text = lesson.read_text()
     assert set(re.findall(r"\bzl\.(\w+)", text)) <= set(zl.__all__)
-    assert set(re.findall(r"\bzmoe_lab\.(\w+)", text)) <= {"models"}
+    assert set(re.findall(r"\bzmoe_lab\.(\w+)", text)) <= {"models", "first_reading"}
     for module in ("views", "cases", "course"):
         assert set(re.findall(rf"\b{module}\.([a-z_]+)", text)) <= set(getattr(zl, module).__all__)
 
@@ -92,6 +102,40 @@ def test_a_lesson_uses_only_public_names(lesson):
 def test_every_exercise_and_topic_is_in_a_lesson():
     assert named_in_lessons(r"course\.check") == set(EXERCISES)
     assert named_in_lessons(r"course\.source") == set(TOPICS)
+    assert named_in_lessons(r"course\.predict") == set(predictions())
+
+
+@each_lesson
+def test_a_prediction_comes_before_all_that_its_cell_shows(lesson):
+    cells = nbformat.reads(build.render(lesson, solved=False), 4).cells
+    for before, cell in pairwise(cells):
+        if found := re.search(r'course\.predict\("(\w+)', cell.source):
+            asked = predictions()[found[1]]
+            assert found.start() == 0
+            assert asked.question in before.source  # for a reader with no kernel
+            assert asked.options.count(asked.answer) == 1
+            assert asked.reason not in repr(asked)
+
+
+def test_a_term_is_linked_once_and_only_in_prose():
+    text = "## Rank\n`rank` is zero, and a share of the **ranks**. A rank runs ZeRO."
+    linked = re.sub(r' "[^"]*"', "", build._link_terms(text, build.glossary(), ""))
+    assert linked == (
+        "## Rank\n`rank` is zero, and a share of the **[ranks](glossary.md#rank)**. "
+        "A rank runs [ZeRO](glossary.md#zero)."
+    )
+
+
+def test_the_teaching_plans_respect_the_order_of_the_lessons():
+    page = (build.SOURCES.parents[1] / "docs" / "teaching.md").read_text()
+    plans = [section for section in page.split("\n## ") if "| At | What |" in section]
+    assert len(plans) >= 3
+    for plan in plans:
+        cells = re.findall(r"^\| [\d:]+ \| Lessons? (\d+)(?: and (\d+))?", plan, re.MULTILINE)
+        order = [int(number) for pair in cells for number in pair if number]
+        assert len(order) >= 3
+        for place, number in enumerate(order):
+            assert set(LESSONS[number].needs) <= set(order[:place]), (plan.splitlines()[0], number)
 
 
 def test_a_misspelt_marker_cannot_leak_a_solution(tmp_path):

@@ -99,6 +99,25 @@ def test_the_magic(kernel):
     assert kernel.run("print(pair['x'])") == "[0, 7]\n"
 
 
+def test_stopping_a_deadlock_names_the_rank_and_the_cell(kernel):
+    kernel.run("%%ranks\nimport threading, torch.distributed as dist\nkept = 1")
+    number = int(kernel.run("print(len(In))"))
+    cell = (
+        "%%ranks\nif rank == 0:\n    threading.Timer(0.5, print, ['ready']).start()\n    dist.barrier()\n"
+        "else:\n    threading.Event().wait()"
+    )
+    shown = kernel.run(cell, kernel.manager.interrupt_kernel)
+    assert "Stopped while rank 0 waited in a collective" in shown
+    assert f"In[{number}]:4" in shown
+    assert "zmoe_lab" not in shown
+    assert "Run the earlier `%%ranks` cells again" in kernel.run("%%ranks\nkept")
+
+
+def test_a_slow_rank_still_prints_first(kernel):
+    cell = "%%ranks\nimport time\ntime.sleep(0.7 * (rank == 0))\nrank"
+    assert kernel.run(cell) == "[rank 0] 0\n[rank 1] 1\n"
+
+
 def test_a_killed_kernel_leaves_no_process_port_or_file(kernel):
     kernel.client.execute(
         "def stuck():\n"

@@ -8,12 +8,20 @@ import sys
 from collections.abc import Sequence
 
 from zmoe_lab import __version__
-from zmoe_lab.cli import demo, doctor, lab, plan, report, run
+from zmoe_lab.cli import demo, doctor, lab, plan, progress, report, run
 from zmoe_lab.markup import escape_undecodable
 
 __all__ = ["main"]
 
-COMMANDS = {"lab": lab, "demo": demo, "run": run, "report": report, "plan": plan, "doctor": doctor}
+COMMANDS = {
+    "lab": lab,
+    "progress": progress,
+    "demo": demo,
+    "run": run,
+    "report": report,
+    "plan": plan,
+    "doctor": doctor,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import shlex
 import shutil
 import sys
 import textwrap
@@ -11,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 from zmoe_lab.cli import lab
+from zmoe_lab.markup import escape_undecodable
 
 LESSON_BYTES = 4 * 2**30  # the most that a lesson needs
 LESSON_RANKS = 4
@@ -36,8 +38,14 @@ def run(options: argparse.Namespace) -> int:
             verdict, text = "FAILED", f"{str(error).strip() or type(error).__name__}\n{remedy}"
             failed += 1
         print(f"{verdict:<8}{name:<12}{textwrap.indent(text, ' ' * 20).lstrip()}", flush=True)
-    print(f"\nChecks failed: {failed}." if failed else "\nThis machine is ready. Next: zmoe-lab lab")
+    print(f"\nChecks failed: {failed}." if failed else f"\nThis machine is ready. Next: {_next_command()}")
     return 1 if failed else 0
+
+
+def _next_command() -> str:
+    if folder := lab.copy_here():
+        return f"zmoe-lab lab {shlex.quote(escape_undecodable(str(folder)))}"
+    return "zmoe-lab lab, or `zmoe-lab lab FOLDER` if you have copied the lessons to a FOLDER elsewhere"
 
 
 def _system() -> str:

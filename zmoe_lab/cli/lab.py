@@ -11,6 +11,7 @@ from zmoe_lab.markup import escape_undecodable
 
 FIRST_LESSON = "01_tour.ipynb"
 DEFAULT_FOLDER = Path("zmoe-lessons")
+_SHIPPED = ("[!.]*.ipynb", "[!.]*.md", "solutions/[!.]*.ipynb")  # not what a student has added
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=Path,
         help="where to copy the lessons; files that are there already are kept "
-        f"(default: notebooks/ in a clone, else {DEFAULT_FOLDER})",
+        f"(default: a copy in or just below this folder, else notebooks/ in a clone, else {DEFAULT_FOLDER})",
     )
     parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
     parser.epilog = "Other options go to JupyterLab, such as --no-browser or --port=8890."
@@ -28,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     lessons = find_lessons()
-    folder = options.folder or (lessons if lessons.parent == _PACKAGE.parent else DEFAULT_FOLDER)
+    folder = (
+        options.folder or copy_here() or (lessons if lessons.parent == _PACKAGE.parent else DEFAULT_FOLDER)
+    )
     if options.for_jupyter and str(folder).isdigit():
         raise ValueError(f"{folder} was taken for the folder. Write Jupyter's options as --port={folder}.")
     folder = atomic.expand(folder).resolve()
@@ -47,6 +50,14 @@ def run(options: argparse.Namespace) -> int:
     os.execv(sys.executable, [*command, *options.for_jupyter])
 
 
+def copy_here() -> Path | None:
+    """The lessons that were copied to this folder or to one inside it. Of several, those last worked on."""
+    if os.path.isfile(FIRST_LESSON):
+        return Path()
+    copies = [file.parent for file in Path().glob(f"*/{FIRST_LESSON}") if file.is_file()]
+    return max(copies, key=lambda folder: folder.stat().st_mtime, default=None)
+
+
 def find_lessons() -> Path:
     """A clone's own, or those that pip put under the prefix that holds this package."""
     installed = (parent / "share" / "zmoe-lab" / "notebooks" for parent in _PACKAGE.parents)
@@ -61,7 +72,7 @@ def copy_lessons(lessons: Path, folder: Path) -> tuple[int, int]:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Name a folder for the lessons.")
     copied = kept = 0
-    for source in sorted([*lessons.glob("[!.]*.*"), *lessons.glob("solutions/[!.]*.*")]):
+    for source in sorted(file for pattern in _SHIPPED for file in lessons.glob(pattern)):
         target = folder / source.relative_to(lessons)
         if os.path.lexists(target):
             kept += 1

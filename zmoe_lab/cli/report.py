@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from zmoe_lab import atomic
-from zmoe_lab.markup import escape_undecodable
+from zmoe_lab.markup import escape_undecodable, printable
 
 if TYPE_CHECKING:
     from zmoe_lab.checks.report import Report
@@ -65,6 +65,6 @@ def _covered(report: "Report") -> str:
 
 
 def wrap(text: str) -> str:
-    """A trace may come from anyone, so replace control characters, which a terminal would act on."""
-    text = "".join(one if one.isprintable() or one.isspace() else "?" for one in text)
-    return textwrap.fill(text, 100, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+    return textwrap.fill(
+        printable(text), 100, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+    )

@@ -1,7 +1,20 @@
-"""What the lessons import: prose with the run's numbers, the engine's own source, and exercise checks."""
+"""What the lessons import: predictions, diagrams, the engine's own source, and the exercises' checks."""
 
-from zmoe_lab.course.checking import check
-from zmoe_lab.course.excerpts import source
-from zmoe_lab.course.prose import say
+from importlib import import_module
+from typing import Any
 
-__all__ = ["check", "say", "source"]
+# They load on first use, so that ranks do without the views, and `zmoe-lab progress` without torch.
+_HOMES = {"check": "checking", "predict": "predictions", "say": "prose", "source": "excerpts"}
+
+__all__ = ["check", "diagrams", "predict", "say", "source"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -3,54 +3,80 @@
 import math
 import numbers
 import pickle
-import signal
+import random
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zmoe_lab.course.verdict import Mistake
+from zmoe_lab import device
+from zmoe_lab.course.contract import Answer, Contract
+from zmoe_lab.course.verdict import Mistake, Trial
 from zmoe_lab.engine import Parts, initialize
 from zmoe_lab.engine.engine import Engine
 from zmoe_lab.models import GPT, GPTConfig
 from zmoe_lab.ranks import launch
 from zmoe_lab.ranks.results import Run
 
-Answer = Callable[..., Any]
-
 # Seconds that one call of an answer may take. A busy laptop does not use up the processor time.
 LIMITS = {"processor": 5.0, "clock": 90.0}
 VOCABULARY, CONTEXT = 23, 12
+STRICT = device.Lab(strict=True)
+PLAIN = Contract()
+
+seeds = random.Random()  # each run draws new inputs, so that no answer can be copied from a verdict
+_seed = 0  # on a rank, that of the run
 
 
-def run(job: Answer, answer: object, *args: object, ranks: int, device: object = "cpu") -> Run:
+def run(job: Answer, answer: object, *args: object, ranks: int, contract: Contract = PLAIN) -> Run:
     """Call `job(answer, *args)` on fresh ranks, so that nothing an answer does can hurt the kernel."""
     if not callable(answer):
         raise Mistake(f"Pass the function itself, without calling it. This is of type `{_type(answer)}`.")
+    held = partial(contract.call, answer, dict(LIMITS))
     try:
-        return launch(_guard, job, answer, dict(LIMITS), args, ranks=ranks, device=device)
+        return launch(_seeded, seeds.getrandbits(30), job, held, *args, ranks=ranks, device=STRICT)
     except (TypeError, pickle.PicklingError) as error:
         raise Mistake(f"Your function cannot be sent to the ranks. {error}") from None
 
 
-def _guard(job: Answer, answer: Answer, limits: dict[str, float], args: tuple[object, ...]) -> object:
-    def give_up(*_: object) -> None:
-        raise Mistake("Your function did not finish in time. Look for a loop that never ends.")
+def _seeded(seed: int, job: Answer, *args: object) -> object:
+    global _seed
+    _seed = seed
+    return job(*args)
 
-    def limited(*arguments: object) -> object:
-        signal.setitimer(signal.ITIMER_PROF, limits["processor"])
-        signal.setitimer(signal.ITIMER_REAL, limits["clock"])
-        try:
-            return answer(*arguments)
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            signal.setitimer(signal.ITIMER_REAL, 0)
 
-    signal.signal(signal.SIGPROF, give_up)
-    signal.signal(signal.SIGALRM, give_up)
-    return job(limited, *args)
+def dice() -> random.Random:
+    """On a rank: random numbers that are new in each run, and the same on all its ranks."""
+    return random.Random(_seed)
+
+
+def drawn(*shape: int, key: int = 0) -> Tensor:
+    """The same as a host tensor of normal values. Another `key` gives other values."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(_seed + key))
+
+
+def to_device(tensor: Tensor) -> Tensor:
+    return tensor.to(device.current().device)
+
+
+def on_drawn_inputs(
+    answer: Answer, draw: Callable[[random.Random], tuple[Any, ...]], right: Answer, same: Answer
+) -> Trial:
+    """For a function of plain numbers, which could otherwise be a table of the cases tried so far."""
+
+    def first_wrong(answer: Answer) -> str:
+        numbers = dice()
+        for arguments in (draw(numbers) for _ in range(200)):
+            if not same(yours := answer(*arguments), expected := right(*arguments)):
+                return f"for {arguments} you say {yours}, not {expected}"
+        return ""
+
+    wrong = run(first_wrong, answer, ranks=1, contract=Contract(on_device=False))[0]
+    hint = wrong and f"It must hold for any arguments, but {wrong}."
+    return Trial("200 drawn inputs", wrong or "all are right", hint)
 
 
 def as_number(value: Any) -> float:
@@ -85,7 +111,7 @@ def _type(value: object) -> str:
 
 
 def tiny_model(**settings: Any) -> GPT:
-    torch.manual_seed(0)
+    torch.manual_seed(_seed)
     return GPT(GPTConfig(VOCABULARY, CONTEXT, width=10, layers=1, heads=2, **settings))
 
 
@@ -114,8 +140,8 @@ def tiny_engine(
 
 def batch(number: int = 0) -> Tensor:
     """Tokens that differ from rank to rank."""
-    random = torch.Generator().manual_seed(100 * number + dist.get_rank())
-    return torch.randint(VOCABULARY, (3, CONTEXT + 1), generator=random)
+    generator = torch.Generator().manual_seed(_seed + 100 * number + dist.get_rank())
+    return to_device(torch.randint(VOCABULARY, (3, CONTEXT + 1), generator=generator))
 
 
 def backward(engine: Engine, window: int = 0) -> Tensor:
@@ -124,7 +150,7 @@ def backward(engine: Engine, window: int = 0) -> Tensor:
     for micro in range(steps):
         if micro:
             engine.step()
-        loss = engine(batch(window * steps + micro).to(engine.device))
+        loss = engine(batch(window * steps + micro))
         engine.backward(loss)
     return loss.detach()
 
@@ -136,6 +162,7 @@ def close(yours: Tensor | float, right: Tensor | float, tolerance: float = 1e-4)
 
 def factor(yours: Tensor, right: Tensor) -> float:
     """The number that turns `right` into `yours`, or NaN if no number does."""
+    yours, right = yours.detach().cpu(), right.detach().cpu()
     best = float((yours.double() * right).sum() / right.double().square().sum())
     return best if close(yours, best * right) else math.nan
 

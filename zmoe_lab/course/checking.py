@@ -2,14 +2,19 @@
 
 import dis
 import inspect
+from pathlib import Path
 from typing import Any
 
+from zmoe_lab.course import progress
 from zmoe_lab.course.exercises import EXERCISES
 from zmoe_lab.course.verdict import Mistake, Verdict
-from zmoe_lab.ranks import RankError
+from zmoe_lab.ranks import RankError, cells
 
 # Words of an error, and what they mean to someone who has not met it before.
 _EXPLANATIONS = {
+    "strict mode": "That is a race: on a GPU the result would depend on luck. Something used a tensor while "
+    "a copy or a collective was still at work on it. Wait for that first, or do without it.",
+    "reduceOp": "The second argument of `all_reduce` is the operation. Name the group: `group=...`.",
     "same collectives": "The ranks fell out of step. Every rank must make the same collective calls, in the "
     "same order and with the same sizes, so never put one under `if rank == ...`.",
     "ReleasedParameterError": "Under ZeRO-3 the parameter is an empty placeholder. Go through the accessors, "
@@ -34,6 +39,14 @@ def check(exercise: str, answer: object, *context: Any) -> Verdict:
     if _is_stub(answer):
         hint = "Put your code in place of `raise NotImplementedError`, and run the cell again."
         return Verdict(exercise, "not yet solved", hint)
+    verdict = _judge(exercise, answer, context)
+    seed = f" {context[0].seed}" if exercise == "mystery" else ""
+    # Jupyter starts a kernel in its notebook's folder. A cell may have changed the directory since.
+    progress.keep(Path(ipython.starting_dir if (ipython := cells.shell()) else ""), exercise + seed, verdict)
+    return verdict
+
+
+def _judge(exercise: str, answer: object, context: tuple[Any, ...]) -> Verdict:
     try:
         trials = tuple(EXERCISES[exercise](answer, *context))
     except Mistake as mistake:

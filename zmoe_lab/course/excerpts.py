@@ -26,6 +26,8 @@ TOPICS = {
     "adam_kernel": ("kernel.h:adam_lanes",),
     "engine_wait": ("engine.engine:Engine._global_norm",),
     "gather": ("zero.stage3.gatherer:Gatherer.start", "zero.stage3.gatherer:Gatherer._free"),
+    "first_step": ("first_reading:step",),
+    "bias": ("moe.bias:ExpertBias.update",),
 }
 
 

@@ -1,5 +1,6 @@
-"""Prose whose numbers come from the run."""
+"""Prose whose numbers come from the run, and the style of what else the course shows."""
 
+from importlib.resources import files
 from inspect import cleandoc
 
 
@@ -9,3 +10,8 @@ def say(markdown: str) -> None:
 
     text = cleandoc(markdown)
     display({"text/markdown": text, "text/plain": text}, raw=True)
+
+
+def styled(html: str) -> str:
+    sheet = files(__package__).joinpath("course.css").read_text(encoding="utf-8")
+    return f'<style>{sheet}</style><div class="zl-course tex2jax_ignore mathjax_ignore">{html}</div>'

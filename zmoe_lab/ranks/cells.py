@@ -26,9 +26,15 @@ def label_site(site: str) -> str:
     return label(file) + colon + line
 
 
-def remember(source: str) -> str:
+def running_cell() -> str | None:
+    """The name that the notebook gives the cell that is running, if it is a `%%ranks` cell."""
+    inputs = shell().history_manager.input_hist_raw  # the first entry is empty, and the n-th is In[n]
+    return f"In[{len(inputs) - 1}]" if inputs[-1].lstrip().startswith("%%ranks") else None
+
+
+def remember(source: str, name: str | None = None) -> str:
     """Check the syntax, and give the source a file name under which tracebacks find its lines."""
-    name = f"<ranks cell {next(_numbers)}>"
+    name = name or f"<ranks cell {next(_numbers)}>"
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     compile(source, name, "exec")
     return name

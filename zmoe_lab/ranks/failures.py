@@ -6,12 +6,13 @@ import re
 import signal
 from collections import Counter, defaultdict
 from contextlib import suppress
+from functools import partial
 
 from zmoe_lab.device.observer import code_at, is_library
 from zmoe_lab.ranks import cells
 from zmoe_lab.ranks.journal import Entry
 from zmoe_lab.ranks.messages import Frame, Raised
-from zmoe_lab.ranks.results import RankError
+from zmoe_lab.ranks.results import RankError, without_frames
 from zmoe_lab.ranks.state import RankState
 from zmoe_lab.tables.words import name_ranks
 
@@ -52,6 +53,19 @@ def explain(states: list[RankState]) -> RankError:
     inside = "in" if longest.latest and longest.latest.waiting == "collective" else "for"
     headline = f"The ranks hang: rank {longest.rank} has waited {longest.waited:.0f} s {inside} a collective."
     return _disagreement(headline, longest.rank, states)
+
+
+def interruption(states: list[RankState]) -> KeyboardInterrupt:
+    """The user has stopped the call. It may have been a deadlock, so say where each rank was."""
+    waiting = [state.rank for state in states if state.running and state.waited]
+    if waiting and not in_sync(states):
+        headline = f"Stopped while {name_ranks(waiting)} waited in a collective."
+        text = str(_disagreement(headline, waiting[0], states))
+    else:
+        text = "\n".join(["Stopped.", *(f"rank {state.rank} {_doing(state)}" for state in states)])
+    error = KeyboardInterrupt(text)
+    vars(error)["_render_traceback_"] = partial(without_frames, error)
+    return error
 
 
 def lost_its_peers(state: RankState) -> bool:

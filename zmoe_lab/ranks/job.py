@@ -46,7 +46,7 @@ class Job:
         with self._deferred_interrupt():
             try:
                 self._poll_until(lambda: self.interrupted or self._all_stopped() or self._in_trouble())
-                error = KeyboardInterrupt() if self.interrupted else self._find_error()
+                error = failures.interruption(self.states) if self.interrupted else self._find_error()
                 if error is not None and keep_ranks:
                     self._interrupt_ranks()
                 if error is not None and not (keep_ranks and self.ranks_are_usable):
@@ -162,7 +162,12 @@ class Job:
                 self._read(self.states[rank])
             for state in self.states:
                 state.look_for_stop()
-            self.console.refresh()
+            first_running = next((state.rank for state in self.states if state.running), len(self.states))
+            for state in self.states[
+                :first_running
+            ]:  # what it printed may have come after its answer was read
+                self._read_output(state)
+            self.console.refresh(first_running)
             if self.on_tick:
                 self.on_tick()
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from zmoe_lab.markup import escape_undecodable
 
 BATCH_SECONDS = 0.25  # lines wait this long, so that those of one moment come out in rank order
+ORDER_SECONDS = 5.0  # in a `%%ranks` cell, a line waits up to this long for the ranks before it to finish
 _CURSOR_UP = re.compile(r"\x1b\[A")  # nested tqdm bars send it, and it would overwrite another rank's line
 
 
@@ -16,6 +17,8 @@ class Console:
 
     def __init__(self, size: int) -> None:
         self._size = size
+        self.waits_for_order = False
+        self._held_since: float | None = None
         self._unfinished: dict[tuple[int, str], str] = defaultdict(str)
         self._lines: list[tuple[int, str, str]] = []
         self._warnings: set[str] = set()
@@ -34,9 +37,18 @@ class Console:
             self._warnings.add(text)
             self._lines += [(rank, "stderr", line) for line in escape_undecodable(text).splitlines()]
 
-    def refresh(self) -> None:
-        if time.monotonic() - self._shown_at >= BATCH_SECONDS:
-            self._show()
+    def refresh(self, first_running: int = 0) -> None:
+        """`first_running` is the lowest rank that has not finished."""
+        now = time.monotonic()
+        if now - self._shown_at < BATCH_SECONDS:
+            return
+        held = [line for line in self._lines if self.waits_for_order and line[0] > first_running]
+        self._held_since = (self._held_since or now) if held else None
+        if now - (self._held_since or now) >= ORDER_SECONDS:
+            held, self._held_since = [], None
+        self._lines = [line for line in self._lines if not held or line[0] <= first_running]
+        self._show()
+        self._lines = held
 
     def finish(self) -> None:
         self._lines += [(*key, _last_drawn(text)) for key, text in self._unfinished.items() if text.strip()]

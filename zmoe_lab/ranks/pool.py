@@ -39,7 +39,7 @@ class Ranks:
 
     def __init__(self, n: int, device: object = "auto", timeout: float | None = DEFAULT_TIMEOUT) -> None:
         self._world = World(n, device, timeout)
-        self._closed = False
+        self._closed = self._lost_variables = False
         self._recording = TraceCollector()
         self._world.start()
         if ipython := cells.shell():
@@ -52,8 +52,11 @@ class Ranks:
 
     def execute(self, source: str) -> None:
         """Run source code on every rank, among the variables that earlier cells left."""
+        self._execute(source, None)
+
+    def _execute(self, source: str, name: str | None) -> None:
         source = textwrap.dedent(source)
-        self._call(dump_call(cells.run_cell, (source, cells.remember(source))))
+        self._call(dump_call(cells.run_cell, (source, cells.remember(source, name))), in_rank_order=True)
 
     def __getitem__(self, name: str) -> list[Any]:
         """A variable's value on each rank."""
@@ -76,7 +79,7 @@ class Ranks:
     def restart(self) -> None:
         """Start again with fresh processes and no variables."""
         self._world.stop()
-        self._closed = False
+        self._closed = self._lost_variables = False
         self._recording = TraceCollector()
         self._world.start()
 
@@ -105,9 +108,11 @@ class Ranks:
             from IPython.core.error import UsageError
 
             raise UsageError(f"{name!r} is not a variable that holds `zl.Ranks(n)`. Use a bare `%%ranks`.")
-        ranks.execute("\n" + cell)  # the line of the magic counts, as it does in the editor
+        ranks._execute("\n" + cell, cells.running_cell())  # the magic's line counts, as in the editor
 
-    def _call(self, payload: bytes, new_trace: bool = False, live: bool = False) -> Run:
+    def _call(
+        self, payload: bytes, new_trace: bool = False, live: bool = False, in_rank_order: bool = False
+    ) -> Run:
         if self._closed:
             raise RuntimeError("These ranks were closed. Call `restart()`, or make new ones.")
         if dead := [process.rank for process in self._world.running if process.has_ended()]:
@@ -124,12 +129,20 @@ class Ranks:
                 )
         if not self._world.running:
             self.restart()
+            self._lost_variables = True
         traces = TraceCollector() if new_trace else self._recording
         try:
-            return self._world.call(payload, traces, live=live, keep_ranks=True, ends_trace=new_trace)
+            return self._world.call(
+                payload, traces, live=live, keep_ranks=True, ends_trace=new_trace, in_rank_order=in_rank_order
+            )
         except BaseException as error:
             if not self._world.running:
                 error.add_note(
                     "\nThe ranks had to be stopped. They start again on next use, with no variables."
+                )
+            elif self._lost_variables and isinstance(getattr(error, "exception", None), NameError):
+                error.add_note(
+                    "\nThe ranks were started again after they had to be stopped, and lost their variables. "
+                    "Run the earlier `%%ranks` cells again."
                 )
             raise

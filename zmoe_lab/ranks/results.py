@@ -108,5 +108,10 @@ class RankError(RuntimeError):
         return self._recording.so_far()
 
     def _render_traceback_(self) -> list[str]:
-        """For IPython: the parent's frames say nothing of what went wrong in a rank."""
-        return "\n".join([f"\x1b[31mRankError\x1b[0m: {self}", *getattr(self, "__notes__", [])]).split("\n")
+        return without_frames(self)
+
+
+def without_frames(error: BaseException) -> list[str]:
+    """A traceback for IPython. The parent's frames say nothing of what happened in a rank."""
+    headline = f"\x1b[31m{type(error).__name__}\x1b[0m: {error}"
+    return "\n".join([headline, *getattr(error, "__notes__", [])]).split("\n")

@@ -90,12 +90,20 @@ class World:
         }
 
     def call(
-        self, payload: bytes, traces: TraceCollector, *, live: bool, keep_ranks: bool, ends_trace: bool = True
+        self,
+        payload: bytes,
+        traces: TraceCollector,
+        *,
+        live: bool,
+        keep_ranks: bool,
+        ends_trace: bool = True,
+        in_rank_order: bool = False,
     ) -> Run:
         dashboard = LiveDashboard(traces) if live and cells.shell() else None
         with self._one_call:
             on_tick = dashboard.tick if dashboard else None
             job = self.job = Job(self.running, self.timeout, traces, on_tick, may_sleep=not self.for_script)
+            job.console.waits_for_order = in_rank_order
             try:
                 command = Call(payload, Surroundings(), ends_trace, self._idle_us)
                 for process in self.running:

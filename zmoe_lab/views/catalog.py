@@ -57,7 +57,10 @@ def scenes_for(sources: Sequence[ViewSource], state: ViewState) -> list[Scene]:
     for source in sources:
         at = source.nearest(state.step, state.rank)
         options = {view.variant: variant} if variant is not None and variant in view.variants(at) else {}
-        scenes.append(replace(with_stops(view.scene(at, **options), at), name=source.name))
+        scene = replace(with_stops(view.scene(at, **options), at), name=source.name)
+        if not source.gives_verdicts:
+            scene = replace(scene, question=view.title, headline=scene.question, alarm=False)
+        scenes.append(scene)
     return _on_common_scales(scenes) if len(scenes) > 1 else scenes
 
 

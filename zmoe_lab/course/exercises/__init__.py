@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterable
 
 from zmoe_lab.course.exercises import (
     buckets,
+    capstone,
     collectives,
+    from_scratch,
+    modern_moe,
     mysteries,
     norms,
     offload,
@@ -38,5 +41,14 @@ _CHECKERS: tuple[Callable[..., Iterable[Trial]], ...] = (
     sharded.prune_lowest,
     mysteries.mystery,
     mysteries.norm_is_wrong,
+    from_scratch.stage_0,
+    from_scratch.stage_1,
+    from_scratch.stage_2,
+    from_scratch.stage_3,
+    from_scratch.finish_the_engine,
+    modern_moe.mixtral_router,
+    modern_moe.biased_router,
+    modern_moe.update_bias,
+    capstone.capstone,
 )
 EXERCISES = {checker.__name__: checker for checker in _CHECKERS}

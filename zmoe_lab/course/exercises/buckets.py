@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from random import Random
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from zmoe_lab import events
 from zmoe_lab.course import bench
 from zmoe_lab.course.verdict import Mistake, Trial
-from zmoe_lab.engine import initialize
+from zmoe_lab.engine import Parts, initialize
 from zmoe_lab.models import GPT, GPTConfig
 from zmoe_lab.ranks import launch
 
@@ -23,6 +24,14 @@ def bucket_rule(answer: bench.Answer) -> Iterator[Trial]:
         for capacity, flushes in zip(capacities, run[0], strict=True):
             sizes = ", ".join(str(sum(flush)) for flush in flushes)
             yield Trial(f"{ranks} ranks, capacity {capacity}", f"flushed {sizes}", _fault(flushes, capacity))
+
+    def draw(dice: Random) -> tuple[int, int, int]:
+        filled, incoming = dice.randint(1, 10**6), dice.randint(1, 10**6)
+        return filled, incoming, filled + incoming + dice.choice((-1, 0, 1, dice.randint(-incoming, 10**6)))
+
+    yield bench.on_drawn_inputs(
+        answer, draw, Parts().bucket_rule, lambda yours, right: bench.as_truth(yours) == right
+    )
 
 
 def _fault(flushes: Sizes, capacity: int) -> str:
@@ -51,7 +60,7 @@ def _flushes(answer: bench.Answer, capacities: tuple[int, ...]) -> list[Sizes]:
     for capacity in capacities:
         engine = bench.tiny_engine(zero={"reduce_bucket_size": capacity}, bucket_rule=rule)
         seen: list[events.Event] = []
-        engine.subscribe(seen.append)
+        engine.hooks.subscribe(seen.append)
         bench.backward(engine)
         flushes = [event for event in seen if isinstance(event, events.BucketFlushed)]
         results.append([[engine.shards[name].numel for name in flush.parameters] for flush in flushes])
@@ -64,14 +73,21 @@ _GOOD_SIZE, _ALLOWANCE = 40_000, 1.03
 def bucket_size(size: Any) -> Iterator[Trial]:
     if not isinstance(size, int | float) or not size >= 1 or size % 1:
         raise Mistake(f"A bucket size is a whole number of elements, such as `1000`, not `{size!r}`.")
-    (yours, flushes), (good, _) = launch(_backward_times, [int(size), _GOOD_SIZE], ranks=4, device="lab")[0]
+    for ranks in (4, 3):
+        yield _race(int(size), ranks)
+
+
+def _race(size: int, ranks: int) -> Trial:
+    (yours, flushes), (good, _) = launch(
+        _backward_times, [size, _GOOD_SIZE], ranks=ranks, device=bench.STRICT
+    )[0]
     mark, hint = _ALLOWANCE * good, ""
     if yours > mark and size > _GOOD_SIZE:
         hint = "Too large: much of the gradient leaves late, with little of backward left to hide behind."
     elif yours > mark:
         hint = f"Too small: each of the {flushes} collectives pays the network's latency again."
     measured = f"{flushes} flushes, {yours:.2f} ms modelled; the time to beat is {mark:.2f} ms"
-    yield Trial(f"4 ranks, buckets of {int(size):,}", measured, hint)
+    return Trial(f"{ranks} ranks, buckets of {size:,}", measured, hint)
 
 
 def _backward_times(sizes: list[int]) -> list[tuple[float, int]]:

@@ -6,17 +6,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zmoe_lab import device, events
+from zmoe_lab import events
 from zmoe_lab.course import bench
+from zmoe_lab.course.contract import listening
 from zmoe_lab.course.verdict import Trial
-
-_LENGTH = 12  # which 2, 3 and 4 ranks all divide
 
 
 def mean_over_ranks(answer: bench.Answer) -> Iterator[Trial]:
     for ranks in (4, 3):
-        run = bench.run(_call, answer, ranks=ranks, device="lab")
-        inputs, results = _inputs(ranks), torch.stack([result for result, _, _ in run])
+        inputs, results, _ = _run(answer, ranks, columns=(3,))
         mean = inputs.mean(dim=0).expand_as(results)
         ratio = bench.factor(results, mean)
         hint = bench.first_match(
@@ -32,20 +30,13 @@ def mean_over_ranks(answer: bench.Answer) -> Iterator[Trial]:
             if bench.close(results[0], mean[0])
             else "Sum over the ranks with `dist.all_reduce`, then divide by their number.",
         )
-        if not hint and not all(untouched for _, untouched, _ in run):
-            hint = (
-                "The mean is right, but the caller's `x` changed. `all_reduce` works in place: clone first."
-            )
-            yield Trial(f"{ranks} ranks", "the mean is right, and `x` was overwritten", hint)
-        else:
-            yield Trial(f"{ranks} ranks", f"the mean is {bench.in_words(ratio)}", hint)
+        yield Trial(f"{ranks} ranks", f"the mean is {bench.in_words(ratio)}", hint)
 
 
 def two_halves(answer: bench.Answer) -> Iterator[Trial]:
     for ranks in (4, 3):
-        run = bench.run(_call, answer, ranks=ranks, device="lab")
-        results, calls = torch.stack([result for result, _, _ in run]), run[0][2]
-        total = _inputs(ranks).sum(dim=0).expand_as(results)
+        inputs, results, calls = _run(answer, ranks, columns=())
+        total = inputs.sum(dim=0).expand_as(results)
         if "all_reduce" in calls:
             hint = "That calls `all_reduce` itself. Build it from a reduce-scatter and an all-gather."
         elif calls != ["reduce_scatter", "all_gather"]:
@@ -57,15 +48,20 @@ def two_halves(answer: bench.Answer) -> Iterator[Trial]:
         yield Trial(f"{ranks} ranks", f"called {', '.join(calls) or 'nothing'}; the sum is {size}", hint)
 
 
-def _inputs(ranks: int) -> Tensor:
-    return torch.rand(ranks, _LENGTH, generator=torch.Generator().manual_seed(0))
+def _run(answer: bench.Answer, ranks: int, columns: tuple[int, ...]) -> tuple[Tensor, Tensor, list[str]]:
+    """The inputs and the results, with a row for each rank, and the collectives of one call."""
+    inputs, results, calls = zip(*bench.run(_call, answer, columns, ranks=ranks), strict=True)
+    return torch.stack(inputs), torch.stack(results), calls[0]
 
 
-def _call(answer: bench.Answer) -> tuple[Tensor, bool, list[str]]:
-    """The result, whether the input survived, and the collectives that were called."""
-    accelerator, mine = device.current(), _inputs(dist.get_world_size())[dist.get_rank()]
-    x, seen = mine.to(accelerator.device), list[events.Event]()
-    accelerator.hooks.subscribe(seen.append)
-    result = bench.as_tensor(answer(x), (_LENGTH,), advice="It has the shape of `x` on every rank.")
-    calls = [event.op for event in seen if isinstance(event, events.CollectiveStarted)]
-    return result, torch.equal(x.cpu(), mine), calls
+def _call(answer: bench.Answer, columns: tuple[int, ...]) -> tuple[Tensor, Tensor, list[str]]:
+    """It calls twice, with two sizes, in case the answer keeps something from one call to the next."""
+    inputs, results = [], []
+    for number, chunk in enumerate(bench.dice().sample(range(2, 8), 2)):
+        shape = chunk * dist.get_world_size(), *columns
+        inputs.append(bench.drawn(*shape, key=10 * dist.get_rank() + number))
+        with listening() as heard:
+            result = answer(bench.to_device(inputs[-1]))
+        results.append(bench.as_tensor(result, shape, advice="It has the shape of `x` on every rank."))
+    calls = [event.op for event in heard if isinstance(event, events.CollectiveStarted)]
+    return torch.cat(inputs), torch.cat(results).cpu(), calls

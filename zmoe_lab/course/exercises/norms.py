@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from zmoe_lab.course import bench
-from zmoe_lab.course.verdict import Trial
+from zmoe_lab.course.contract import Contract
+from zmoe_lab.course.verdict import Mistake, Trial
 from zmoe_lab.zero.access.accessors import safe_get_full_fp32_param
 from zmoe_lab.zero.core import norm
 
@@ -15,7 +16,7 @@ _LAYOUTS = {4: ((2, 1, False), (2, 2, False), (0, 2, False), (2, 2, True)), 3: (
 
 def global_norm(answer: bench.Answer) -> Iterator[Trial]:
     for ranks, layouts in _LAYOUTS.items():
-        run = bench.run(_norms, answer, layouts, ranks=ranks, device="lab")
+        run = bench.run(_norms, answer, layouts, ranks=ranks, contract=Contract(on_device=False))
         for (stage, ep_size, offload), rows in zip(layouts, zip(*run, strict=True), strict=True):
             yours, held, own = torch.tensor(rows).T
             right = own.sum().sqrt().expand(ranks)
@@ -49,6 +50,10 @@ def _norms(answer: bench.Answer, layouts: Sequence[tuple[int, int, bool]]) -> li
         held = sum(float(share.squared) for share in shares)
         own = sum(float(share.squared) / share.copies for share in shares)
         yours = bench.as_number(answer(shares, device))
+        if sum(float(share.squared) for share in shares) != held:
+            raise Mistake(
+                "A share has changed. Collectives and `+=` work in place, so add into a new tensor."
+            )
         rows.append([yours, held, own])
         return torch.tensor(1.0)  # alike on all ranks, so that a wrong norm cannot derail the rest
 
@@ -61,8 +66,9 @@ def _norms(answer: bench.Answer, layouts: Sequence[tuple[int, int, bool]]) -> li
 
 
 def clip_factor(answer: bench.Answer) -> Iterator[Trial]:
+    any_number = Contract(on_device=False)
     for ranks, stage in ((2, 1), (4, 3)):
-        for limit, before, after in bench.run(_clip, answer, stage, ranks=ranks)[0]:
+        for limit, before, after in bench.run(_clip, answer, stage, ranks=ranks, contract=any_number)[0]:
             suspects = {
                 "": min(before, limit),
                 "A norm above the limit was not clipped. Is that a `max` where you meant `min`?": before,
@@ -72,12 +78,18 @@ def clip_factor(answer: bench.Answer) -> Iterator[Trial]:
             hint = bench.first_match(after, suspects, "The norm afterwards must be `min(norm, limit)`.")
             setting = f"{ranks} ranks, stage {stage}, limit {limit:g}"
             yield Trial(setting, f"a norm of {before:.4f} reached the optimizer as {after:.4f}", hint)
+    yield bench.on_drawn_inputs(
+        answer,
+        lambda dice: (10 ** dice.uniform(-1, 3), 10 ** dice.uniform(-1, 2)),
+        lambda norm, limit: min(1, limit / norm),
+        lambda yours, right: bench.close(bench.as_number(yours), right),
+    )
 
 
 def _clip(answer: bench.Answer, stage: int) -> list[tuple[float, float | None, float]]:
     """Plain SGD at a rate of 1 moves the weights by exactly the clipped gradient."""
     rows = []
-    for limit in (0.1, 10.0):
+    for limit in (round(bench.dice().uniform(0.05, 0.2), 2), 10.0):
         config = {"gradient_clipping": limit, "optimizer": {"type": "SGD", "params": {"lr": 1.0}}}
         engine = bench.tiny_engine(stage, config=config, clip=lambda *pair: bench.as_number(answer(*pair)))
         before = [safe_get_full_fp32_param(param) for param in engine.parameters()]

@@ -9,15 +9,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zmoe_lab.course import bench
+from zmoe_lab.course.contract import Contract
 from zmoe_lab.course.verdict import Mistake, Trial
 from zmoe_lab.zero.access.accessors import safe_get_full_fp32_param, safe_get_local_grad, safe_set_local_grad
 
-_PLANTED = {"all finite": 0.0, "inf on the last rank": math.inf, "NaN on the last rank": math.nan}
+# Each step's bad value, and the rank that gets it. None is a drawn one.
+_PLANTED = {
+    "all finite": (None, None),
+    "inf on the last rank": (math.inf, -1),
+    "NaN on one rank": (math.nan, None),
+    "−inf on the first rank": (-math.inf, 0),
+    "all finite again": (None, None),
+}
 
 
 def any_overflow(answer: bench.Answer) -> Iterator[Trial]:
     for ranks in (2, 4):
-        run = bench.run(_overflows, answer, ranks=ranks, device="lab")
+        run = bench.run(_overflows, answer, ranks=ranks, contract=Contract(on_device=False))
         for planted, rows in zip(_PLANTED, zip(*run, strict=True), strict=True):
             votes, skipped = [vote for vote, _ in rows], rows[0][1]
             if set(votes) == {skipped}:
@@ -30,6 +38,8 @@ def any_overflow(answer: bench.Answer) -> Iterator[Trial]:
                 )
             elif "NaN" in planted:
                 hint = "An infinity is caught and a NaN is not. `torch.isfinite` covers both."
+            elif "−inf" in planted:
+                hint = "This one is negative, and on rank 0. `torch.isfinite` covers both signs."
             else:
                 hint = "One bad element on one rank is enough to spoil the step, and no rank reported it."
             measured = (
@@ -41,12 +51,14 @@ def any_overflow(answer: bench.Answer) -> Iterator[Trial]:
 def _overflows(answer: bench.Answer) -> list[tuple[bool, bool]]:
     engine = bench.tiny_engine(config={"fp16": {"enabled": True, "initial_scale_power": 4}})
     param, rows = engine.get_parameter("module.head.weight"), []
-    for window, value in enumerate(_PLANTED.values()):
+    dice, ranks = bench.dice(), range(dist.get_world_size())
+    for window, (value, where) in enumerate(_PLANTED.values()):
         bench.backward(engine, window)
         chunk = safe_get_local_grad(param)
         assert chunk is not None
-        if dist.get_rank() == dist.get_world_size() - 1:
-            chunk[1] = value
+        rank, place = dice.choice(ranks) if where is None else ranks[where], dice.randrange(50)
+        if value is not None and dist.get_rank() == rank:
+            chunk[place] = value
         safe_set_local_grad(param, chunk)
         vote, before = bench.as_truth(answer(chunk)), engine.skipped_steps
         engine.step()
@@ -54,8 +66,6 @@ def _overflows(answer: bench.Answer) -> list[tuple[bool, bool]]:
     return rows
 
 
-# A large eps and decay, so that putting either in the wrong place shows.
-_ADAM = {"type": "AdamW", "params": {"lr": 0.01, "betas": [0.8, 0.9], "eps": 1e-3, "weight_decay": 0.2}}
 _SLIPS = {
     "": "",
     "bias": "The moments start at zero, so early on they are too small. Divide each by `1 - beta**step`.",
@@ -68,7 +78,9 @@ _SLIPS = {
 
 def adam_step(answer: bench.Answer) -> Iterator[Trial]:
     for ranks, stage in ((2, 2), (3, 3)):
-        error = max(bench.run(_train, answer, stage, ranks=ranks))
+        error = max(
+            bench.run(_train, answer, stage, ranks=ranks, contract=Contract((0, 2, 3), on_device=False))
+        )
         hint = (
             "" if error < 1e-3 else "Each step looks right alone, but the run drifts. Use only the arguments."
         )
@@ -83,9 +95,14 @@ def _train(answer: bench.Answer, stage: int) -> float:
         if before[1].any():  # a chunk that is all padding proves nothing
             _inspect(before, [weight - before[0], exp_avg, exp_avg_sq], settings)
 
-    updates = []
+    # A large eps and decay, so that putting either in the wrong place shows.
+    lr, beta1, beta2, eps, decay = (
+        value * bench.dice().uniform(0.9, 1) for value in (0.01, 0.8, 0.9, 1e-3, 0.2)
+    )
+    adam = {"type": "AdamW", "params": {"lr": lr, "betas": [beta1, beta2], "eps": eps, "weight_decay": decay}}
+    updates, zero = [], {"offload_optimizer": {"device": "cpu"}}
     for function in (part, None):
-        engine = bench.tiny_engine(stage, config={"optimizer": _ADAM}, adam_step=function)
+        engine = bench.tiny_engine(stage, None, zero, {"optimizer": adam}, adam_step=function)
         start = torch.cat([safe_get_full_fp32_param(param).flatten() for param in engine.parameters()])
         for window in range(3):
             bench.backward(engine, window)

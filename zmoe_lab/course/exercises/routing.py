@@ -1,5 +1,7 @@
 """Lesson 5: routing and capacity."""
 
+import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +18,10 @@ _LAYERS = ((4, 1, 1.0), (4, 2, 1.0), (4, 1, 2.0), (8, 1, 1.25), (8, 3, 1.5))  # 
 
 
 def capacity(answer: bench.Answer) -> Iterator[Trial]:
-    results = bench.run(_capacities, answer, ranks=2)[0]
+    results = [
+        *bench.run(_capacities, answer, _LAYERS[:3], ranks=2)[0],
+        *bench.run(_capacities, answer, _LAYERS[3:], ranks=4)[0],
+    ]
     for (experts, k, factor), (tokens, yours, right) in zip(_LAYERS, results, strict=True):
         share = tokens * k / experts * factor
         hint = "A fair share is the number of choices over the number of experts. Scale it by `factor`."
@@ -30,16 +35,30 @@ def capacity(answer: bench.Answer) -> Iterator[Trial]:
             hint = "That is the fair share itself. `factor` adds room above it."
         setting = f"{tokens} tokens, {experts} experts, k={k}, factor {factor}"
         yield Trial(setting, f"you say {yours:g}; the layer used {right}", hint)
+    yield bench.on_drawn_inputs(
+        answer,
+        # Powers of two and quarters, so that no way of writing the formula rounds differently.
+        lambda dice: (
+            dice.randint(500, 9000),
+            2 ** dice.randint(2, 6),
+            dice.randint(1, 4),
+            dice.randint(2, 12) / 4,
+        ),
+        lambda tokens, experts, k, factor: math.ceil(tokens * k / experts * factor),
+        operator.eq,
+    )
 
 
-def _capacities(answer: bench.Answer) -> list[tuple[int, float, int | None]]:
+def _capacities(
+    answer: bench.Answer, layers: tuple[tuple[int, int, float], ...]
+) -> list[tuple[int, float, int | None]]:
     results = []
-    for experts, k, factor in _LAYERS:
+    for experts, k, factor in layers:
         engine = bench.tiny_engine(
             model={"experts": experts, "ep_size": 2, "k": k, "capacity_factor": factor}
         )
         seen: list[events.Event] = []
-        engine.subscribe(seen.append)
+        engine.hooks.subscribe(seen.append)
         engine(bench.batch())
         routed = next(event for event in seen if isinstance(event, events.Routed))
         results.append(
@@ -65,6 +84,8 @@ def _train(answer: bench.Answer, ep_size: int) -> tuple[float, float, float, int
     dropped = []
 
     def gate(logits_TE: Tensor, k: int, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
+        crowded = bench.to_device(bench.drawn(29, 6) + bench.drawn(6, key=1))  # so that some expert overflows
+        _inspect(answer(crowded, k, 4), crowded, 4)
         choice = _inspect(answer(logits_TE, k, capacity), logits_TE, capacity)
         dropped.append(int((~choice[2]).sum()))
         return choice
@@ -86,6 +107,7 @@ def _inspect(choice: Any, logits_TE: Tensor, capacity: int) -> tuple[Tensor, Ten
         bench.as_tensor(part, (len(logits_TE), 1), f"`{name}`", "`keepdim=True` keeps the column.")
         for part, name in zip(choice, ("experts", "weights", "kept"), strict=True)
     )
+    logits_TE = logits_TE.detach()
     right_experts, right_weights, right_kept = top_k_gate(logits_TE, 1, capacity)
     if experts.dtype != torch.int64 or not torch.equal(experts, right_experts):
         raise Mistake("`experts` must hold the index of each row's largest logit, as `argmax` gives it.")

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from random import Random
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from zmoe_lab.course import bench
+from zmoe_lab.course.contract import Contract
 from zmoe_lab.course.verdict import Mistake, Trial
+from zmoe_lab.engine import Parts
 from zmoe_lab.engine.engine import Engine
 from zmoe_lab.zero.access.accessors import safe_get_full_grad
 
@@ -27,6 +30,14 @@ def divisor(answer: bench.Answer) -> Iterator[Trial]:
             yield Trial(
                 f"{ranks} ranks, ep={ep_size}, {steps} micro-batch{'es' * (steps > 1)}", measured, hint
             )
+
+    def draw(dice: Random) -> tuple[int, int, int, bool]:
+        ep_size = dice.choice((1, 1, 2, 3, 8, 64))
+        return ep_size * dice.randint(1, 40), ep_size, dice.randint(1, 32), ep_size > 1 or dice.random() < 0.5
+
+    yield bench.on_drawn_inputs(
+        answer, draw, Parts().divisor, lambda yours, right: bench.close(bench.as_number(yours), right)
+    )
 
 
 def _ratios(by_rank: Sequence[list[Pair]]) -> Iterator[tuple[float, float]]:
@@ -88,38 +99,52 @@ def _by_kind(engine: Engine, gradients: dict[str, Tensor | None]) -> dict[str, T
     pieces: dict[str, list[Tensor]] = {"dense": [], "expert": []}
     for name, gradient in gradients.items():
         assert gradient is not None
-        pieces[engine.shards[name].kind].append(gradient.flatten())
+        pieces[engine.shards[name].kind].append(gradient.flatten().cpu())
     return {kind: torch.cat(flat) for kind, flat in pieces.items()}
 
 
 def average_gradient(answer: bench.Answer) -> Iterator[Trial]:
-    ep_sizes = (1, 2, 4)
-    results = _ratios(bench.run(_average, answer, ep_sizes, ranks=4))
-    for ep_size, (dense, expert) in zip(ep_sizes, results, strict=True):
-        hint = _divisor_hint(dense, expert, 4, ep_size, 1)
-        if math.isnan(dense):
-            hint = "Dense gradients point the wrong way. Each must be summed over all ranks, in place."
-        elif math.isnan(expert):
-            hint = (
-                f"At ep={ep_size} the experts' gradients point the wrong way. Ranks hold different experts, "
-                "so sum only over those that hold this one: pass `group=holders`."
+    in_place = Contract(in_place=(0,), on_device=False)
+    for ranks, ep_sizes in ((4, (1, 2, 4)), (3, (1,))):
+        results = _ratios(bench.run(_average, answer, ep_sizes, ranks=ranks, contract=in_place))
+        for ep_size, (dense, expert) in zip(ep_sizes, results, strict=True):
+            measured = f"dense gradients are {bench.in_words(dense)}; experts' are {bench.in_words(expert)}"
+            yield Trial(
+                f"{ranks} ranks, ep={ep_size}", measured, _average_hint(dense, expert, ranks, ep_size)
             )
-        measured = f"dense gradients are {bench.in_words(dense)}; experts' are {bench.in_words(expert)}"
-        yield Trial(f"4 ranks, ep={ep_size}", measured, hint)
+
+
+def _average_hint(dense: float, expert: float, ranks: int, ep_size: int) -> str:
+    if math.isnan(dense):
+        return "Dense gradients point the wrong way. Each must be summed over all ranks, in place."
+    if math.isnan(expert):
+        return (
+            f"At ep={ep_size} the experts' gradients point the wrong way. Ranks hold different experts, "
+            "so sum only over those that hold this one: pass `group=holders`."
+        )
+    if bench.close(dense, ranks):
+        return (
+            "The caller's `grad` holds the sum, undivided. `grad = grad / n` makes a new tensor, which the "
+            "caller never sees. `grad /= n` divides in place."
+        )
+    if ranks != 4 and bench.close(dense, ranks / 4):
+        return "That divides by 4 on any number of ranks. Ask `dist.get_world_size()`."
+    return _divisor_hint(dense, expert, ranks, ep_size, 1)
 
 
 def _average(answer: bench.Answer, ep_sizes: tuple[int, ...]) -> list[Pair]:
     """Reduce plain autograd's gradients with the answer, and compare them with the engine's."""
     pairs, everyone = [], range(dist.get_world_size())
     for ep_size in ep_sizes:
-        engine, model = _engine(ep_size), bench.tiny_model(experts=4, ep_size=ep_size)
-        right = _gradients(engine)
+        engine = _engine(ep_size)
+        model, right = bench.tiny_model(experts=4, ep_size=ep_size).to(engine.device), _gradients(engine)
         column, _ = dist.new_subgroups_by_enumeration([list(everyone[i::ep_size]) for i in range(ep_size)])
         model(bench.batch()).backward()
-        for name, param in model.named_parameters():
-            holders = column if engine.shards[name].kind == "expert" else dist.group.WORLD
-            returned = answer(param.grad, holders)
-            param.grad = returned if isinstance(returned, Tensor) else param.grad
-        yours = _by_kind(engine, {name: param.grad for name, param in model.named_parameters()})
-        pairs.append((yours, right))
+        grads = {name: param.grad for name, param in model.named_parameters()}
+        before = _by_kind(engine, grads)["dense"]
+        for name, grad in grads.items():
+            answer(grad, column if engine.shards[name].kind == "expert" else dist.group.WORLD)
+        pairs.append((_by_kind(engine, grads), right))
+        if torch.equal(before, pairs[-1][0]["dense"]):
+            raise Mistake("`grad` has not changed. Work in place: what your function returns is not used.")
     return pairs

@@ -3,19 +3,20 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from zmoe_lab.course import bench
-from zmoe_lab.course.verdict import Trial
+from zmoe_lab.course.verdict import Mistake, Trial
 from zmoe_lab.zero.access.accessors import safe_get_full_fp32_param, safe_get_full_grad
 
 _LAYOUTS = ((4, 3), (3, 3), (2, 2))  # ranks, stage
-_WEIGHT = "module.head.weight"
+_WEIGHTS = ("head.weight", "blocks.0.mlp.up.weight", "blocks.0.attention.qkv.weight")
 
 
 def snip_scores(answer: bench.Answer) -> Iterator[Trial]:
     for ranks, stage in _LAYOUTS:
-        yours, weight, grad = bench.run(_score, answer, stage, ranks=ranks)[0]
+        by_rank = bench.run(_score, answer, stage, ranks=ranks)
+        yours, weight, grad = (torch.stack(part) for part in zip(*by_rank, strict=True))
         suspects = {
             "": (weight * grad).abs(),
             "Some scores are negative. A large change either way matters: take the absolute value.": weight
@@ -24,22 +25,26 @@ def snip_scores(answer: bench.Answer) -> Iterator[Trial]:
             "That is the gradient's magnitude alone. SNIP multiplies it by the weight.": grad.abs(),
         }
         hint = bench.first_match(yours, suspects, "The score is `|weight × gradient|`, element by element.")
-        measured = f"{yours.numel()} scores; they {'differ from' if hint else 'are'} SNIP's"
+        measured = f"{yours[0].numel()} scores; they {'differ from' if hint else 'are'} SNIP's"
         yield Trial(f"{ranks} ranks, stage {stage}", measured, hint)
 
 
-def _score(answer: bench.Answer, stage: int) -> tuple[Tensor, Tensor, Tensor | None]:
+def _score(answer: bench.Answer, stage: int) -> list[Tensor]:
     engine = bench.tiny_engine(stage)
     bench.backward(engine)
-    param = engine.get_parameter(_WEIGHT)
+    param = engine.module.get_parameter(bench.dice().choice(_WEIGHTS))
     weight, grad = safe_get_full_fp32_param(param), safe_get_full_grad(param)
+    assert grad is not None
     advice = "The `local` accessors give one rank's flat chunk, and the `full` ones the whole."
-    return bench.as_tensor(answer(param), tuple(weight.shape), advice=advice), weight, grad
+    yours = bench.as_tensor(answer(param), tuple(weight.shape), advice=advice)
+    if not torch.equal(weight, safe_get_full_fp32_param(param)):
+        raise Mistake("The weights have changed. Scoring only reads them.")
+    return [tensor.detach().cpu() for tensor in (yours, weight, grad)]
 
 
 def prune_lowest(answer: bench.Answer) -> Iterator[Trial]:
-    for (ranks, stage), count in zip(_LAYOUTS, (100, 57, 200), strict=True):
-        before, after, scores = bench.run(_prune, answer, stage, count, ranks=ranks)[0]
+    for ranks, stage in _LAYOUTS:
+        before, after, scores, count = bench.run(_prune, answer, stage, ranks=ranks)[0]
         zeros, places = after == 0, scores.flatten().argsort().argsort().view_as(scores)
         if torch.equal(after, before):
             hint = (
@@ -57,10 +62,12 @@ def prune_lowest(answer: bench.Answer) -> Iterator[Trial]:
         yield Trial(f"{ranks} ranks, stage {stage}, count {count}", measured, hint)
 
 
-def _prune(answer: bench.Answer, stage: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    engine = bench.tiny_engine(stage, config={"bf16": {"enabled": True}})
-    param: nn.Parameter = engine.get_parameter(_WEIGHT)
-    before = safe_get_full_fp32_param(param)
-    scores = torch.rand(before.shape, generator=torch.Generator().manual_seed(1))
-    answer(param, scores.clone(), count)
-    return before, safe_get_full_fp32_param(param), scores
+def _prune(answer: bench.Answer, stage: int) -> tuple[Tensor, Tensor, Tensor, int]:
+    engine, dice = bench.tiny_engine(stage, config={"bf16": {"enabled": True}}), bench.dice()
+    param = engine.module.get_parameter(dice.choice(_WEIGHTS))
+    bench.backward(engine)
+    engine.step()  # now the masters have digits that the working weights lack, and those must survive
+    before, count = safe_get_full_fp32_param(param), dice.randint(30, 100)
+    scores = bench.drawn(before.numel()).argsort().view(before.shape) / before.numel()
+    answer(param, bench.to_device(scores), count)
+    return before.cpu(), safe_get_full_fp32_param(param).cpu(), scores, count

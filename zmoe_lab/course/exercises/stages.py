@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from random import Random
 from typing import Any
 
 import torch
@@ -33,6 +34,15 @@ def chunk_bounds(answer: bench.Answer) -> Iterator[Trial]:
             hint = "Every chunk has `ceil(numel / world_size)` places, and rank r's starts at r times that."
         yield Trial(f"{ranks} ranks", f"of {numel} elements, rank {rank} owns {right}, not {yours}", hint)
 
+    def draw(dice: Random) -> tuple[int, int, int]:
+        world_size = dice.randint(1, 64)
+        return dice.randint(1, dice.choice((50, 10**6))), dice.randrange(world_size), world_size
+
+    def right_bounds(numel: int, rank: int, world_size: int) -> tuple[int, ...]:
+        return tuple(min(numel, edge * math.ceil(numel / world_size)) for edge in (rank, rank + 1))
+
+    yield bench.on_drawn_inputs(answer, draw, right_bounds, lambda yours, right: tuple(yours) == right)
+
 
 def _bounds(answer: bench.Answer) -> list[tuple[int, int, tuple[int, ...], tuple[int, int]]]:
     rows, rank = [], dist.get_rank()
@@ -62,6 +72,12 @@ def state_bytes(answer: bench.Answer) -> Iterator[Trial]:
             yield Trial(
                 f"{ranks} ranks, stage {stage}", f"you say {yours:,.0f}; with padding it is {held:,}", hint
             )
+    yield bench.on_drawn_inputs(
+        answer,
+        lambda dice: (dice.randint(10**6, 10**11), dice.randint(1, 1024), dice.randint(0, 3)),
+        lambda count, ranks, stage: count * (16 - (0, 12, 14, 16)[stage] * (1 - 1 / ranks)),
+        lambda yours, right: bench.close(bench.as_number(yours), right, 1e-3),
+    )
 
 
 def _bytes(answer: bench.Answer) -> list[tuple[float, int]]:
@@ -79,9 +95,18 @@ def _bytes(answer: bench.Answer) -> list[tuple[float, int]]:
 def make_it_fit(zero: Any) -> Iterator[Trial]:
     if not isinstance(zero, dict) or "stage" not in zero:
         raise Mistake('Give the `zero_optimization` section as a dict, such as `{"stage": 1}`.')
-    setting = f"4 ranks of {CAPACITY / 1e6:g} MB"
+    for ranks in (4, 5):
+        yield (trial := _try_to_fit(zero, ranks))
+        if trial.hint:
+            return
+
+
+def _try_to_fit(zero: dict[str, Any], ranks: int) -> Trial:
+    setting = f"{ranks} ranks of {CAPACITY / 1e6:g} MB"
     try:
-        peak, stage, offloads = max(launch(_fit, zero, ranks=4, device=Lab(capacity=CAPACITY)))
+        peak, stage, offloads = max(
+            launch(_fit, zero, ranks=ranks, device=Lab(capacity=CAPACITY, strict=True))
+        )
     except RankError as error:
         if not isinstance(error.exception, torch.OutOfMemoryError):
             raise
@@ -91,12 +116,11 @@ def make_it_fit(zero: Any) -> Iterator[Trial]:
                 "The stage is high enough, but a buffer is as large as the model. Limit both "
                 "`reduce_bucket_size` and `allgather_bucket_size`; they count elements."
             )
-        yield Trial(setting, "out of memory", hint)
-        return
+        return Trial(setting, "out of memory", hint)
     hint = "It fits, but stage 3 sends half as much again. A lower stage will do." if stage == 3 else ""
     if offloads:
         hint = "It fits, but offload is for lesson 8. Keep everything on the device."
-    yield Trial(setting, f"fits, with a peak of {peak / 1e6:.2f} MB", hint)
+    return Trial(setting, f"fits, with a peak of {peak / 1e6:.2f} MB", hint)
 
 
 def _fit(zero: dict[str, Any]) -> tuple[int, int, bool]:
@@ -107,6 +131,7 @@ def _fit(zero: dict[str, Any]) -> tuple[int, int, bool]:
         "zero_optimization": zero,
     }
     engine = initialize(model=GPT(GPTConfig(context=8, width=128, layers=4)), config=config)[0]
+    torch.get_device_module(engine.device).reset_peak_memory_stats()
     for _ in range(2):
         engine.backward(engine(torch.randint(128, (1, 9)).to(engine.device)))
         engine.step()

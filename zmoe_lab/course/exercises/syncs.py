@@ -1,35 +1,29 @@
 """Lesson 9: code that never makes the host wait."""
 
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
-from zmoe_lab import device, events
+from zmoe_lab import events
 from zmoe_lab.course import bench
+from zmoe_lab.course.contract import Contract
 from zmoe_lab.course.verdict import Mistake, Trial
 from zmoe_lab.moe.gate import top_k_gate
 from zmoe_lab.zero.access.accessors import safe_get_full_grad
 
-
-def _watch(answer: bench.Answer, advice: str, *arguments: object) -> Any:
-    """Call the answer on `lab`, and refuse it if the host waited."""
-    seen: list[events.Event] = []
-    unsubscribe = device.current().hooks.subscribe(seen.append)
-    result = answer(*arguments)
-    unsubscribe()
-    if waits := [event for event in seen if isinstance(event, events.HostWaited)]:
-        line = f" at `{waits[0].code}`" if waits[0].code else ""
-        times = "once" if len(waits) == 1 else f"{len(waits)} times"
-        raise Mistake(f"The host waited {times}, first for `{waits[0].op}`{line}. {advice}")
-    return result
+_COUNTING = Contract(
+    no_wait="No size and no Python number may depend on the data. Try comparing with `torch.arange`."
+)
+_MASKING = Contract(
+    no_wait="Keep every shape fixed, and every number on the device. Multiplying by the mask does both."
+)
 
 
 def count_tokens(answer: bench.Answer) -> Iterator[Trial]:
     for ranks, experts in ((2, 4), (4, 32)):  # with 32 experts some get no token
-        yours, right = bench.run(_count, answer, experts, ranks=ranks, device="lab")[0]
+        by_rank = bench.run(_count, answer, experts, ranks=ranks, contract=_COUNTING)
+        yours, right = max(by_rank, key=lambda pair: pair[0] != pair[1])
         hint = "" if yours == right else f"The layer counted {right}, and you {yours}."
         measured = f"no wait; the counts {'differ from' if hint else 'are'} the layer's"
         yield Trial(f"{ranks} ranks, {experts} experts", measured, hint)
@@ -40,13 +34,12 @@ def _count(answer: bench.Answer, experts: int) -> tuple[list[int], list[int]]:
 
     def gate(logits_TE: Tensor, k: int, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
         choice = top_k_gate(logits_TE, k, capacity)
-        advice = "No size and no Python number may depend on the data. Try comparing with `torch.arange`."
-        result = _watch(answer, advice, choice[0].flatten(), experts)
+        result = answer(choice[0].flatten(), experts)
         counts.append(bench.as_tensor(result, (experts,), advice="It has one count per expert."))
         return choice
 
     engine = bench.tiny_engine(model={"experts": experts, "ep_size": 2, "k": 1}, gate=gate)
-    engine.subscribe(seen.append)
+    engine.hooks.subscribe(seen.append)
     bench.backward(engine)
     routed = next(event for event in seen if isinstance(event, events.Routed))
     return counts[0].tolist(), routed.routed.tolist()
@@ -54,7 +47,8 @@ def _count(answer: bench.Answer, experts: int) -> tuple[list[int], list[int]]:
 
 def masked_mean(answer: bench.Answer) -> Iterator[Trial]:
     for ranks, stage in ((2, 2), (3, 3)):
-        yours, right, share, ratio = bench.run(_train, answer, stage, ranks=ranks, device="lab")[0]
+        by_rank = bench.run(_train, answer, stage, ranks=ranks, contract=_MASKING)
+        yours, right, share, ratio = max(by_rank, key=lambda row: not bench.close(row[0], row[1]))
         suspects = {
             "": right,
             "That divides by all tokens, padding included. Divide by the number of real ones.": right * share,
@@ -67,13 +61,12 @@ def masked_mean(answer: bench.Answer) -> Iterator[Trial]:
 
 
 def _train(answer: bench.Answer, stage: int) -> tuple[float, float, float, float]:
-    advice = "Keep every shape fixed, and every number on the device. Multiplying by the mask does both."
     values, gradients = [], []
-    for mean in (partial(_watch, answer, advice), lambda losses, mask: losses[mask].mean()):
+    for mean in (answer, lambda losses, mask: losses[mask].mean()):
         engine = bench.tiny_engine(stage)
-        tokens = bench.batch().to(engine.device)
+        tokens = bench.batch()
         logits, targets = engine.predict(tokens[:, :-1])[0].flatten(0, 1), tokens[:, 1:].flatten()
-        mask = targets >= bench.VOCABULARY // 3
+        mask = targets >= bench.dice().randint(6, 11)
         loss = bench.as_tensor(mean(functional.cross_entropy(logits, targets, reduction="none"), mask), ())
         if not loss.requires_grad:
             raise Mistake("The result has no gradient. Do not detach anything.")

@@ -39,6 +39,7 @@ class ViewSource:
         if not isinstance(trace, TraceData):
             raise TypeError(f"A view takes a trace, such as `run.trace`, not a {type(shown).__name__}.")
         self.trace, self.name = trace, name
+        self.gives_verdicts = True  # or else the views show the evidence, and no finding or headline
         self.caches: dict[object, Callable[..., Any]] = {}
 
     @cached_property

@@ -92,12 +92,14 @@ class Dashboard(WithStill):
         return self
 
     def update_sources(self, sources: Sequence[ViewSource], running: bool = False) -> None:
+        for source in sources:
+            source.gives_verdicts = self._sources[0].gives_verdicts
         following = self.step == self._sources[0].last_step
         at = sources[0].nearest(sources[0].last_step if following else self.step, self.rank)
         self._load(sources, replace(self._state, step=at.step, rank=at.rank, caption=""), running)
 
     def _load(self, sources: Sequence[ViewSource], state: ViewState, running: bool = False) -> None:
-        index = index_of(sources, self._views, findings=len(self._views) > 1)
+        index = index_of(sources, self._views, findings=self._lists_findings(sources))
         states = [replace(state, view=name) for name in self._views] if running else [state]
         scenes = {key_of(one): pack(scenes_for(sources, one)) for one in states}
         self._sources, self._state, self._version = sources, state, self._version + 1
@@ -129,18 +131,31 @@ class Dashboard(WithStill):
 
     def _around(self) -> tuple[str, str]:
         above, below = self._texts
-        return above + (findings_html(self._sources[0]) if len(self._views) > 1 else ""), below
+        return above + (findings_html(self._sources[0]) if self._lists_findings(self._sources) else ""), below
+
+    def _lists_findings(self, sources: Sequence[ViewSource]) -> bool:
+        return len(self._views) > 1 and sources[0].gives_verdicts
 
     def __repr__(self) -> str:
         return f"<Dashboard at step {self.step}, rank {self.rank}>"
 
 
 def dashboard(
-    trace: TraceData, step: int | None = None, rank: int | None = None, *, view: str | None = None
+    trace: TraceData,
+    step: int | None = None,
+    rank: int | None = None,
+    *,
+    view: str | None = None,
+    findings: bool = True,
 ) -> Dashboard:
-    """The findings and every view. `.update(trace)` shows a newer trace, and `.show(view)` opens a tab."""
+    """The findings and every view. `.update(trace)` shows a newer trace, and `.show(view)` opens a tab.
+
+    With `findings=False` no headline judges the run either, so that a student can.
+    """
     sources = sources_of(trace)
-    if (view, step, rank) == (None, None, None):
+    for source in sources:
+        source.gives_verdicts = findings
+    if findings and (view, step, rank) == (None, None, None):
         return Dashboard(sources, opening_state(sources), list(VIEWS))
     name = first_filled_view(sources[0]) if view is None else name_of(view)
     return Dashboard(sources, figures.checked_state(name, sources, step, rank), list(VIEWS))
