@@ -50,4 +50,9 @@ def start_in_notebook() -> None:
     """Scripts, and ranks themselves, start a server only if they launch."""
     if "ipykernel.kernelapp" in sys.modules and hasattr(os, "fork") and not unclaimed:
         unclaimed.append(start_server(BOOT))
-        atexit.register(lambda: [stop_server(server) for server in unclaimed])
+        atexit.register(_stop_unclaimed)
+
+
+def _stop_unclaimed() -> None:
+    for server in unclaimed:
+        stop_server(server)

@@ -61,9 +61,8 @@ guess = first.case.name  # SOLUTION
 course.check("mystery", guess, first)
 
 # %% [markdown] tags=["solution"]
-# The verdict gives the evidence. Where a factor is wrong, its direction tells the suspects apart: experts that
-# were divided by the size of their data-parallel group are too large by exactly `ep_size`, and dividing twice
-# makes them too small.
+# The gradients are right, and the norm is not. Then ask whether the ranks agree. An average of their norms would be
+# wrong alike on all of them. Here they differ, so each has counted something of its own: only its own experts.
 
 # %% [markdown]
 # ## Exercise: the second mystery
@@ -82,8 +81,8 @@ guess = second.case.name  # SOLUTION
 course.check("mystery", guess, second)
 
 # %% [markdown] tags=["solution"]
-# Where the gradients are right and the norm is not, ask whether the ranks agree. An average is wrong alike on all
-# of them. If they differ, each has counted something of its own, such as only its own experts.
+# Dense gradients reach the optimizer too small, in the very first step, and no single factor explains them:
+# `residual` is large. So it is no wrong divisor. Some of the losses are missing from the sum.
 
 # %% [markdown]
 # ## Exercise: write a check

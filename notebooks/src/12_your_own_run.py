@@ -83,10 +83,10 @@ torch.manual_seed(0)
 model = GPT(GPTConfig(text.vocab_size, context=32, width=32, layers=1, experts=4, ep_size=2))
 engine, *_ = zl.initialize(model=model, config="config.json")
 
-recording = zl.trace(engine)
-for batch in text.batches(20, size=4, context=32):
-    engine.backward(engine(batch.to(engine.device)))
-    engine.step()
+with zl.trace(engine) as recording:
+    for batch in text.batches(20, size=4, context=32):
+        engine.backward(engine(batch.to(engine.device)))
+        engine.step()
 recording.save("trace")
 
 engine.save_checkpoint("checkpoints")  # on every rank: each writes its own shards

@@ -179,7 +179,7 @@ course.source("bias")
 #
 # ## What to keep
 #
-# - With several experts for a token, the weights add up to 1.
+# - With several experts for a token, these routers scale the chosen scores to a fixed sum.
 # - A shared expert is a dense parameter.
 # - The bias chooses and never weighs. It must move by the load of all ranks, or their routers drift apart.
 #

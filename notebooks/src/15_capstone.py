@@ -11,12 +11,14 @@
 # each change**.
 
 # %%
+import sys
 from pathlib import Path
 
 import zmoe_lab as zl
 from zmoe_lab import course
 
 Path("my_capstone").mkdir(exist_ok=True)
+command = f'"{sys.executable}" -m zmoe_lab'  # `zmoe-lab`, in this kernel's own Python
 
 # %%
 # %%writefile my_capstone/train.py
@@ -83,7 +85,7 @@ dist.destroy_process_group()
 
 # %%
 course.predict("script_learns")
-# !"{sys.executable}" -m zmoe_lab run --ranks 2 --out my_capstone/report.html --save-trace my_capstone/trace my_capstone/train.py
+# !{command} run --ranks 2 --out my_capstone/report.html --save-trace my_capstone/trace my_capstone/train.py
 
 # %% [markdown]
 # The command also wrote `my_capstone/report.html`, which works offline. Here is the same dashboard. Click a finding

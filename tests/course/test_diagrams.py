@@ -67,8 +67,21 @@ def test_holdings_are_the_engines_own_count(ranks, stage):
     assert f"{run[0].optimizer / 1000:.3g} kB" in texts(diagram, 2)
 
 
+def train_wide():
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+    config = {"train_micro_batch_size_per_gpu": 512, "optimizer": {"type": "AdamW"}}
+    engine, *_ = zl.initialize(model=model, config=config)
+    with zl.trace(engine):
+        loss = engine(torch.ones(512, 256, device=engine.device)).mean()
+        loss.item()
+        engine.backward(loss)
+        engine.step()
+
+
 def test_the_queue_drains_while_the_host_waits(ranks):
-    diagram = diagrams.queue(ranks(2).run(train, 2).trace)
+    with pytest.raises(ValueError, match="never gets ahead"):
+        diagrams.queue(ranks(2).run(train, 2).trace)
+    diagram = diagrams.queue(ranks(2).run(train_wide).trace)
     assert texts(diagram, 2)[3] == "waits"
     assert re.match(r"Queue: [01] ", texts(diagram, 4)[1])
 

@@ -67,6 +67,7 @@ def capstone_script(solved):
 MEAN, BACKWARD = "(hidden > 0).float().mean()", "(loss / ACCUMULATION_STEPS).backward()"
 SAMPLER = "data.DistributedSampler(dataset)"
 # Changes to the mended script, and words from the hint. With none, the script is still right.
+OWN_SEED = "torch.Generator().manual_seed(dist.get_rank())"
 SCRIPTS = {
     "same data": ({SAMPLER: "data.RandomSampler(dataset)"}, "`same_data`"),
     "undivided": ({BACKWARD: "loss.backward()"}, "`loss_scaling`"),
@@ -75,10 +76,22 @@ SCRIPTS = {
     "two ranks only": ({SAMPLER: "data.DistributedSampler(dataset, 2, dist.get_rank() % 2)"}, "--ranks 3"),
     "no accumulation": ({"STEPS = 4": "STEPS = 1"}, "still accumulate"),
     "no training": ({"optimizer.step()": "pass"}, "no optimizer step"),
-    "a seed for each rank": ({SAMPLER: "data.RandomSampler(dataset, generator=torch.Generator().manual_seed(dist.get_rank()))"}, ""),
-    "a slice for each rank": ({SAMPLER: "range(dist.get_rank(), 8192, dist.get_world_size())", BACKWARD: "(0.25 * loss).backward()"}, ""),
-    "divided in place": ({BACKWARD: "loss /= ACCUMULATION_STEPS; loss.backward()", MEAN: "hidden.count_nonzero() / hidden.numel()"}, ""),
-}  # fmt: skip
+    "a seed for each rank": ({SAMPLER: f"data.RandomSampler(dataset, generator={OWN_SEED})"}, ""),
+    "a slice for each rank": (
+        {
+            SAMPLER: "range(dist.get_rank(), 8192, dist.get_world_size())",
+            BACKWARD: "(0.25 * loss).backward()",
+        },
+        "",
+    ),
+    "divided in place": (
+        {
+            BACKWARD: "loss /= ACCUMULATION_STEPS; loss.backward()",
+            MEAN: "hidden.count_nonzero() / hidden.numel()",
+        },
+        "",
+    ),
+}
 
 
 @pytest.mark.notebook

@@ -17,7 +17,7 @@ CLAIMS = {
     "01": lambda first, last, unigram, held_out, zeroed, broken, healthy: (
         first > unigram > max(last, held_out) and zeroed > held_out + 0.1 and abs(broken - healthy) < 0.01
     ),
-    "03": lambda _, *bytes_and_traffic: bytes_and_traffic == (2, 2, 12, 1, 1.5),
+    "03": lambda _, *rest: rest[:5] == (2, 2, 12, 1, 1.5) and rest[5] == rest[6] > 6,
     "04": lambda one_bucket, several: several < 0.9 * one_bucket,
     "05": lambda dropped_without, dropped_with: dropped_without > dropped_with + 10,
     "06": lambda gap: gap < 0.02,
@@ -32,16 +32,19 @@ CLAIMS = {
     "12": lambda before, after, step, *accumulation: (
         after < before - 1 and (step, *accumulation) == (10, 2, 1)
     ),
+    "14": lambda without_bias, with_bias: with_bias < 2 < 3 < without_bias,
 }
 # What it must print or draw, where the prose goes on to rely on that.
 SIGHTS = {
     "01": ["overlaps backward", "which is right", "ranks add up to", "The host waits"],
     "02": ["never joined all_reduce"],
-    "03": ["{'stage': 0} → lab out of memory", "{'stage': 2} → lab out of memory"],
-    "06": ["ERROR gradient_scale"],
+    "03": ["{'stage': 0} → lab out of memory", "{'stage': 1} → lab out", "{'stage': 2} → lab out", "4.55 MB"],
+    "06": ["ERROR gradient_scale", "0.25     0.5     1.0", "1.00     2.0     4.0", "0.25     1.0     4.0"],
     "07": ["ERROR norm", "On cpu: the norm is", "On lab: No backend type"],
-    "09": ["The host waits once", "WARNING syncs", 'In[5]:3 (`exp_counts.to("cpu")`)'],
+    "09": ["The host waits once", "WARNING syncs", "In[6]:3 (`exp", "reaches `exp_counts.to"],
     "10": ["weight.grad is None", "ZeRO-3 keeps only a slice"],
+    "13": ["after del         4.0 MB", "after resize_(0)  0.0 MB"],
+    "15": ["No findings"],
 }
 
 
@@ -67,7 +70,8 @@ def test_a_lesson_runs_to_its_end(lesson, executed):
         f"{solution.peak_bytes / 1e9:.1f} GB"
     )
     exercises = re.findall(r'^course\.check\("(\w+)"', lesson.read_text(), re.MULTILINE)
-    for result, status in ((solution, "solved"), (student, "not yet solved")):
+    unsolved = "not right yet" if exercises == ["capstone"] else "not yet solved"  # its script is given
+    for result, status in ((solution, "solved"), (student, unsolved)):
         verdicts = result.verdicts()
         assert [text.splitlines()[0] for text in verdicts] == [
             f"Exercise {name}: {status}" for name in exercises

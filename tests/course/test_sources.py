@@ -66,7 +66,7 @@ def test_a_student_sees_no_solution(lesson):
     for cell in cells:
         if cell.cell_type == "code" and re.search(r'course\.check\("(?!capstone)', cell.source):
             assert re.search(
-                r'"""\n    raise NotImplementedError.*\n\n\ncourse|^\w+ = None.*\ncourse', cell.source
+                r'"""\n+    raise NotImplementedError.*\n\n\ncourse|^\w+ = None.*\ncourse', cell.source
             )
 
 

@@ -30,7 +30,7 @@ def test_a_raise_left_behind_the_answer_does_no_harm():
 
     verdict = course.check("clip_factor", answer)
     assert verdict.solved
-    assert len(verdict.trials) == 4
+    assert len(verdict.trials) == 5
 
 
 def test_an_exception_comes_back_with_its_line():

@@ -39,6 +39,30 @@ def measure(name):
     return {"slots": slots, "padding": padding, "scale": scale, "skipped": overflow(package).skipped_steps}
 
 
+def one_step(name, stage):
+    package = zl if name == "zmoe_lab" else import_deepspeed()
+    package.init_distributed("gloo")
+    engine = start(package, torch.nn.Linear(100, 100), zero_optimization={"stage": stage})
+    with zl.trace(engine):
+        engine.backward(engine(torch.ones(1, 100)).sum())
+        engine.step()
+
+
+def sent(name):
+    laps_by_stage = []
+    for stage in (1, 2):
+        calls = zl.launch(one_step, name, stage, ranks=2, device="cpu").trace.collectives.query("rank == 0")
+        laps_by_stage.append((calls["numel"] * (1 + (calls["op"] == "all_reduce"))).sum() / 10_100)
+    return laps_by_stage
+
+
+@pytest.mark.peer
+def test_deepspeed_sends_half_as_much_again_at_stages_1_and_2():
+    """Plain data parallelism's all-reduce sends the model twice."""
+    assert sent("zmoe_lab") == pytest.approx([2, 2], rel=0.01)
+    assert sent("deepspeed") == pytest.approx([3, 3], rel=0.01)
+
+
 def test_our_column(ranks):
     assert ranks(1, "cpu").run(measure, "zmoe_lab")[0] == {
         "slots": 60,

@@ -5,6 +5,7 @@ The new environments borrow this one's dependencies, so that torch is not downlo
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -18,9 +19,12 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import nbformat
 import psutil
 import pytest
 
+from tests.browser.board import Board
+from tests.browser.conftest import open_chromium
 from tests.gpus import needs_virtual_cuda
 
 pytestmark = pytest.mark.install
@@ -121,10 +125,60 @@ def wait_for_server(installation, server):
     pytest.fail(f"JupyterLab ended with {server.returncode}")
 
 
+def assert_a_view_answers_offline(url, token, folder):
+    """With the page's own controls, in a notebook whose kernel is the installed package's."""
+    code = "import zmoe_lab as zl\nassert 'site-packages' in zl.__file__\nzl.cases.mystery(5).trace"
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    cells = [nbformat.v4.new_code_cell(code)]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), path := folder / "view.ipynb")
+    with open_chromium() as browser:
+        page = browser.new_page()
+        page.route(re.compile(f"^(?!{url})"), lambda route: route.abort())
+        page.goto(f"{url}lab/tree/view.ipynb?token={token}")
+        page.get_by_text("| Idle").wait_for(timeout=120_000)
+        page.locator(".jp-CodeCell .cm-content").click()
+        page.keyboard.press("Shift+Enter")
+        board = Board(page.locator(".jp-OutputArea").first)
+        board.open("Gradient scaling")
+        assert "gradients" in board.headline
+    path.unlink()
+
+
 def test_the_wheel_holds_every_file_of_the_package(clone, sources):
     tracked = run("git", "ls-files", "zmoe_lab", cwd=clone).splitlines()
     with zipfile.ZipFile(sources["wheel"]) as wheel:
         assert set(tracked) - set(wheel.namelist()) == set()
+
+
+SCRIPT = """
+import torch
+
+model = torch.nn.Linear(4, 1).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(3):
+    model(torch.randn(8, 4, device="cuda")).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@needs_virtual_cuda
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_doctor_and_run_work_and_the_report_needs_no_network(installed, kind):
+    installation, _ = installed[kind].result()
+    (installation.work / "train.py").write_text(SCRIPT)
+    with ThreadPoolExecutor(1) as pool:
+        doctor = pool.submit(installation.run, "zmoe-lab", "doctor")
+        assert "No findings" in installation.run("zmoe-lab", "run", "--ranks=1", "--out=run.html", "train.py")
+        assert "zmoe-lab lab" in doctor.result()
+    with open_chromium() as browser:
+        page, asked = browser.new_page(offline=True), []
+        page.on("request", lambda request: asked.append(request.url))
+        page.goto((installation.work / "run.html").as_uri())
+        board = Board(page.locator("body"))
+        board.open("Norm averaging")
+        assert "norm" in board.headline
+        assert [url for url in asked if url.startswith("http")] == []
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
@@ -145,12 +199,18 @@ def test_the_demo_and_the_lessons_run(installed, kind):
                 fetch(port, "/api/contents/01_tour.ipynb")
             assert json.loads(fetch(port, f"/api/contents/01_tour.ipynb?token={token}"))["content"]["cells"]
             assert b"jupyter-config-data" in fetch(port, f"/lab?token={token}")
+            if kind == "wheel":
+                assert_a_view_answers_offline(
+                    f"http://localhost:{port}/", token, installation.work / "course"
+                )
         finally:
             server.terminate()
 
     def notebooks(folder):
         return sorted(
-            str(f.relative_to(folder)) for p in ("*.ipynb", "solutions/*.ipynb") for f in folder.glob(p)
+            str(f.relative_to(folder))
+            for p in ("*.ipynb", "*.md", "solutions/*.ipynb")
+            for f in folder.glob(p)
         )
 
     assert notebooks(installation.work / "course") == notebooks(REPOSITORY / "notebooks")

@@ -1,4 +1,4 @@
-"""Answers that students give. `WRONG` pairs each with words from its hint, and `RIGHT` are unlike the solution."""
+"""Students' answers. `WRONG` pairs each with words from its hint, and `RIGHT` are unlike the solution."""
 
 from tests.course.answers import engine_parts, from_scratch, plain_numbers, tensors
 

@@ -43,7 +43,8 @@ def zero(model, make_optimizer, group_of=None, max_norm=None, *, stage, **how):
         for param in module.parameters(recurse=False)
     ]
     masters = [piece.master for _, piece in pieces]
-    optimizers = [make_optimizer(some) for some in ([[m] for m in masters] if how.get("many_optimizers") else [masters])]  # fmt: skip
+    groups = [[master] for master in masters] if how.get("many_optimizers") else [masters]
+    optimizers = [make_optimizer(group) for group in groups]
 
     def reduce(piece):
         divisor = how.get("divisor", lambda piece: dist.get_world_size())(piece)

@@ -44,7 +44,10 @@ WRONG = {
         ({"stage": 2}, "`reduce_bucket_size`"),
         ({"stage": 2, "reduce_bucket_size": 70_000}, "`allgather_bucket_size`"),
         (buckets(70_000, 70_000, offload_optimizer={"device": "cpu"}), "lesson 8"),
-        (buckets(70_000, 70_000, 3, stage3_prefetch_bucket_size=0, stage3_max_reuse_distance=0), "lower stage"),
+        (
+            buckets(70_000, 70_000, 3, stage3_prefetch_bucket_size=0, stage3_max_reuse_distance=0),
+            "lower stage",
+        ),
     ],
     "bucket_rule": [
         (lambda filled, incoming, capacity: filled >= capacity, "incoming gradient too"),

@@ -11,17 +11,19 @@ _CHART_LEFT, _CHART_TOP, _CHART_BOTTOM = 110, 112, 190
 
 
 def queue(trace: TraceData) -> Diagram:
-    """It follows the first rank through the longest wait of the last step."""
+    """It follows the first rank through the last step's longest wait: one of your own, if there is any."""
     if not isinstance(trace, TraceData) or trace.kernels.empty or trace.syncs.empty:
         raise ValueError("Give the trace of a run on `lab` in which the host waits, such as `run.trace`.")
     waits = trace.syncs[trace.syncs["rank"] == trace.syncs["rank"].min()]
     waits = waits[waits["step"] == waits["step"].max()]
-    wait = waits.loc[waits["duration_us"].idxmax()]
+    wait = waits.sort_values(["by_engine", "duration_us"], ascending=[True, False]).iloc[0]
     kernels = trace.kernels.query(f"rank == {wait['rank']} and stream == 'compute'")
     issued, started, ended = (kernels[column].to_numpy() for column in ("issue_us", "start_us", "end_us"))
     stops, goes_on = wait["start_us"], wait["start_us"] + wait["duration_us"]
     # The story starts when the queue was last empty, and goes on for a while after the wait.
     first = issued[(issued <= stops) & (started - issued < 1e-6)].max(initial=issued.min())
+    if first >= stops:
+        raise ValueError("In this run the host never gets ahead of the device. Try a larger model or batch.")
     last = goes_on + 0.4 * (goes_on - first)
 
     def length_at(time: float) -> int:

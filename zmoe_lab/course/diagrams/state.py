@@ -18,6 +18,9 @@ class Band(NamedTuple):
     sharded_from: int  # the first stage that shards it
     height: int
 
+    def is_sharded_in(self, trace: TraceData) -> bool:
+        return (trace.info.stage or 0) >= self.sharded_from
+
 
 _BANDS = (
     Band("parameters", "Weights", 3, 16),
@@ -41,7 +44,7 @@ def holdings(*traces: TraceData) -> Diagram:
 
 
 def _describe(trace: TraceData, band: Band) -> str:
-    if trace.info.stage >= band.sharded_from:
+    if band.is_sharded_in(trace):
         held = "Each rank keeps only its own slice, its shard. Together the ranks have all of it, once."
     elif (trace.parameters["kind"] == "expert").any():
         held = "Every rank has the whole dense part of the model, and some of the experts."
@@ -51,7 +54,7 @@ def _describe(trace: TraceData, band: Band) -> str:
 
 
 def _sum_up(trace: TraceData) -> str:
-    sharded = [band.title.lower() for band in reversed(_BANDS) if trace.info.stage >= band.sharded_from]
+    sharded = [band.title.lower() for band in reversed(_BANDS) if band.is_sharded_in(trace)]
     total = sum(_bytes(trace, trace.info.ranks[0], band).sum() for band in _BANDS)
     what = f"Sharded: {', '.join(sharded)}." if sharded else "Nothing is sharded: all ranks hold the same."
     return f"Stage {trace.info.stage}. {what} A rank holds {size(total)}."
@@ -71,7 +74,7 @@ def _draw(trace: TraceData, bands: tuple[Band, ...], caption: str) -> Slide:
                 x, whole = left + width * offset, width * share - 2
                 slide.box((x, y), (whole, band.height))
                 if owned:
-                    start, stop = owned if trace.info.stage >= band.sharded_from else (0, 1)
+                    start, stop = owned if band.is_sharded_in(trace) else (0, 1)
                     filled = whole * (stop - start), band.height
                     slide.box((x + whole * start, y), filled, MEMORY[band.column], strength=0.6)
             held = _bytes(trace, rank, band)
@@ -91,7 +94,7 @@ def _parts(trace: TraceData, rank: int) -> Iterator[tuple[str, float, float, tup
     owned = rows[rows["rank"] == rank].groupby("part")[["start", "stop"]].sum()
     offset = 0.0
     for name, numel in sizes.items():
-        span = tuple(owned.loc[name] / numel) if name in owned.index else None
+        span = tuple(owned.loc[str(name)] / numel) if name in owned.index else None
         yield str(name), offset, numel / sizes.sum(), span
         offset += numel / sizes.sum()
 

@@ -89,6 +89,6 @@ def _judge(answer: bench.Answer, healthy: "Trace") -> dict[str, bool]:
         rows, factor, _ = _FAULTS[fault]
         rows = rows.format(rank=dice.choice(healthy.info.ranks), step=dice.randrange(1, _STEPS - 1))
         trace = copy.deepcopy(healthy)
-        trace.norms.loc[trace.norms.eval(rows), "reported"] *= factor
+        trace.norms.loc[trace.norms.query(rows).index, "reported"] *= factor
         alarms[fault] = bench.as_truth(answer(trace))
     return alarms
