@@ -122,8 +122,8 @@ course.diagrams.holdings(run.trace)
 # and send each full bucket while the next is still being computed. Sending a bucket is called a **flush**. It is a
 # **reduce-scatter**: a collective that adds the ranks' buckets up, and leaves each rank its own shard of the sum.
 #
-# Below, each row is a bucket. It fills from left to right during backward, and then it is flushed. Dense and
-# expert gradients travel apart, because different ranks hold them. *(Lesson 4)*
+# Below, time runs to the right. A bucket fills up during backward, and each ▼ is a flush. Dense and expert gradients
+# have a row each, because different ranks hold them. Only the last few must wait for backward's end. *(Lesson 4)*
 #
 # Every view answers to the mouse. Point at a stripe or a dotted word to learn what it is, drag to zoom, click a
 # bucket to list its parameters, and press Play.

@@ -69,7 +69,7 @@ course.say("""
 # ## A healthy step
 #
 # Now a real model, with three MoE layers. `after_moe` lets us add a line to each of them later. In the timeline,
-# time runs to the right. The host's lane shows what Python is doing, and the lanes below it what the device is.
+# time runs to the right. The host's lane shows what Python is doing, and the lanes below it show the device.
 
 
 # %%
@@ -98,7 +98,8 @@ healthy = zl.launch(train, ranks=2, device="lab")
 zl.views.widget("sync_timeline", healthy.trace)
 
 # %% [markdown]
-# The host waits for the device once, and on purpose. It needs the gradient's norm, to clip it and to decide whether
+# The thin marks in the host's lane are the ranks checking that they agree, which they do less often once the loop
+# has settled. The host waits for the *device* once, and on purpose. It needs the gradient's norm, to clip it and to decide whether
 # to skip the step:
 
 # %%

@@ -7,8 +7,8 @@
 # `DistributedDataParallel` (DDP): lesson 2's data parallelism, with the all-reduce done for you during backward.
 # It runs without an error, and it has three faults. Two change what is learnt, and one costs time.
 #
-# Read it first, and note your suspicions. `%%writefile` saves a cell as a file, so **run this cell again after
-# each change**.
+# Read it first, and note your suspicions. `%%writefile` saves a cell as a file, so **run the script's cell again
+# after each change**.
 
 # %%
 import sys
@@ -88,8 +88,8 @@ course.predict("script_learns")
 # !{command} run --ranks 2 --out my_capstone/report.html --save-trace my_capstone/trace my_capstone/train.py
 
 # %% [markdown]
-# The command also wrote `my_capstone/report.html`, which works offline. Here is the same dashboard. Click a finding
-# to see its evidence.
+# The command also wrote `my_capstone/report.html`, which works offline. Here is the same dashboard. Press **Show** beside a
+# finding to see its evidence.
 
 # %%
 zl.load_trace("my_capstone/trace")
@@ -97,11 +97,15 @@ zl.load_trace("my_capstone/trace")
 # %% [markdown]
 # ## Exercise: mend the script
 #
-# Take one finding at a time. Change the script above, run its cell to save it, and run the command again. Go on until
-# there is no error and no warning. Keep the model, the accumulation and the figure in the log: removing a feature
-# mends nothing.
-#
-# The check runs your file on 2 and on 3 ranks.
+# Take one finding at a time. Change the script above, run its cell to save it, and then run the next cell. Go on
+# until there is no error and no warning. Keep the model, the accumulation and the figure in the log: removing a
+# feature mends nothing.
+
+# %%
+# !{command} run --ranks 2 --out my_capstone/report.html my_capstone/train.py
+
+# %% [markdown]
+# When it is clean, run the check. It tries your file on 2 and on 3 ranks.
 
 # %%
 course.check("capstone", "my_capstone/train.py")

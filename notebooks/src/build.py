@@ -74,7 +74,10 @@ def _cells(lesson: Path, solved: bool) -> Iterator[nbformat.NotebookNode]:
             raise ValueError(f"{lesson.name} has a solution marker that is not understood:\n{cell.source}")
         if asked := re.match(r'course\.predict\("(\w+)"\)', text):
             yield nbformat.v4.new_markdown_cell(_question(asked[1]), metadata={"asks": True})
-        yield (nbformat.v4.new_code_cell if cell.cell_type == "code" else nbformat.v4.new_markdown_cell)(text)
+        # The prose in such a cell would give the answer away, so Jupyter folds it to its first line.
+        metadata = {"jupyter": {"source_hidden": True}} if asked and "course.say(" in text else {}
+        new = nbformat.v4.new_code_cell if cell.cell_type == "code" else nbformat.v4.new_markdown_cell
+        yield new(text, metadata=metadata)
 
 
 def _question(name: str) -> str:

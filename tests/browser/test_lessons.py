@@ -14,9 +14,9 @@ START = "import zmoe_lab as zl\nfrom zmoe_lab import course"
 
 
 def test_a_result_is_hidden_until_the_student_has_chosen(notebook):
-    notebook.run(START, 'course.predict("three_four")\nprint("the result")')
+    notebook.run(START, 'course.predict("three_four")\nprint("It is five")')
     output = notebook.output(1)
-    later = [output.get_by_text(words) for words in ("the result", "Squares add", "Not quite.")]
+    later = [output.get_by_text(words) for words in ("It is five", "Squares add", "Not quite.")]
     for text in later:
         expect(text).to_be_hidden()
     output.get_by_label("7").click()
@@ -35,7 +35,7 @@ def test_two_diagrams_step_apart(notebook):
     draw = 'course.diagrams.collective("all_reduce", [[1], [2]], [[3], [3]])'
     notebook.run(START, draw, draw)
     first, second = (notebook.output(cell).locator(".zl-frame:visible") for cell in (1, 2))
-    first.get_by_text("Next").click()
+    first.get_by_text("Next ›").click()
     expect(first).to_contain_text("2 of")
     expect(second).to_contain_text("1 of")
     first.get_by_text("Back").click()

@@ -83,7 +83,7 @@ def test_the_queue_drains_while_the_host_waits(ranks):
         diagrams.queue(ranks(2).run(train, 2).trace)
     diagram = diagrams.queue(ranks(2).run(train_wide).trace)
     assert texts(diagram, 2)[3] == "waits"
-    assert re.match(r"Queue: [01] ", texts(diagram, 4)[1])
+    assert re.match(r"Kernels in the queue: [01]$", texts(diagram, 4)[1])
 
 
 def test_a_token_that_finds_no_slot_is_dropped():

@@ -75,7 +75,7 @@ SCRIPTS = {
     "a race": ({MEAN: f"{MEAN}.to('cpu', non_blocking=True)"}, "a race"),
     "two ranks only": ({SAMPLER: "data.DistributedSampler(dataset, 2, dist.get_rank() % 2)"}, "--ranks 3"),
     "no accumulation": ({"STEPS = 4": "STEPS = 1"}, "still accumulate"),
-    "no training": ({"optimizer.step()": "pass"}, "no optimizer step"),
+    "no training": ({"optimizer.step()": "pass"}, "after 0 steps"),
     "a seed for each rank": ({SAMPLER: f"data.RandomSampler(dataset, generator={OWN_SEED})"}, ""),
     "a slice for each rank": (
         {

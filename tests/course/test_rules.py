@@ -115,7 +115,8 @@ SHARD_ALL = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance
 def test_bytes_held_and_sent(ranks):
     runs = [ranks(2).run(train_wide, {"stage": stage, **SHARD_ALL}, BF16) for stage in range(4)]
     parameters, state = runs[0][0]
-    assert (state.parameters + state.gradients, state.optimizer) == (4 * parameters, 12 * parameters)
+    assert state.parameters + state.gradients == 4 * parameters
+    assert state.optimizer == 12 * parameters + 53 * 4  # and a count of steps for each tensor
     sent, activations = [], []
     for run in runs:
         calls = run.trace.collectives.query("rank == 0 and group != 'control'")
@@ -297,8 +298,18 @@ def test_one_ranks_overflow_is_skipped_by_all(ranks):
 
 @holds(8, "Offload buys device memory with time")  # `make bench` has Adam beside the memory's own speed
 def test_offload_saves_memory_and_costs_time(ranks):
-    plain, offloaded = (ranks(2).run(train_wide, {"stage": 2, **zero}, BF16) for zero in ({}, OFFLOAD))
-    assert (plain[0][1].optimizer, offloaded[0][1].optimizer) == (6 * plain[0][0], 0)
+    def job(zero):  # one large tensor, since with small ones the time goes on launching kernels
+        config = {"train_batch_size": 2, "optimizer": {"type": "AdamW"}, "zero_optimization": zero}
+        engine, *_ = zl.initialize(model=torch.nn.Linear(2000, 2000, bias=False), config=config)
+        with zl.trace(engine):
+            engine.backward(engine(torch.ones(1, 2000, device=engine.device)).sum())
+            engine.step()
+        return engine.memory()["device"].optimizer
+
+    plain, offloaded = (
+        ranks(2, zl.Lab(profile="a100")).run(job, {"stage": 2, **zero}) for zero in ({}, OFFLOAD)
+    )
+    assert plain[0] > 16e6 and offloaded[0] == 0
     assert duration(offloaded, "step") > duration(plain, "step")
 
 
@@ -374,7 +385,7 @@ def test_a_getter_gives_a_copy(ranks):
 @holds(11, "Ask what must hold, and measure it")
 @holds(11, "Go in the gradient's own order")
 @pytest.mark.parametrize("name", catalog.SUSPECTS)
-def test_a_mysterys_first_finding_is_its_cause_and_has_a_tab(ranks, monkeypatch, name):
+def test_a_mysterys_first_finding_is_its_cause_and_has_a_tab(monkeypatch, name):
     seed = next(seed for seed in range(500) if planted(seed, monkeypatch) == name)
     mystery = zl.cases.mystery(seed)
     first = zl.diagnose(mystery.trace).findings[0]

@@ -5,6 +5,7 @@ import shutil
 import symtable
 import tomllib
 from itertools import pairwise
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -115,6 +116,21 @@ def test_a_prediction_comes_before_all_that_its_cell_shows(lesson):
             assert asked.question in before.source  # for a reader with no kernel
             assert asked.options.count(asked.answer) == 1
             assert asked.reason not in repr(asked)
+            assert ("course.say(" in cell.source) == ("jupyter" in cell.metadata)
+
+
+def test_the_courses_styles_leave_the_views_alone():
+    """A notebook is one page, so a class that both use would get both styles."""
+    package = Path(zl.__file__).parent
+    course, views = (
+        {
+            name
+            for file in (package / folder).rglob("*.css")
+            for name in re.findall(r"\.zl-\w+", file.read_text())
+        }
+        for folder in ("course", "views")
+    )
+    assert course and views and not course & views
 
 
 def test_a_term_is_linked_once_and_only_in_prose():

@@ -41,6 +41,7 @@ def test_an_exception_comes_back_with_its_line():
     assert verdict.status == "not right yet"
     assert "ZeroDivisionError" in verdict.details
     assert "return filled / (capacity - capacity)" in verdict.details
+    assert "zmoe_lab/" not in verdict.details
 
 
 def test_an_endless_loop_is_ended(monkeypatch):

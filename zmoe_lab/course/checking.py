@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import re
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,10 @@ _EXPLANATIONS = {
     "No backend type": "A collective got a host tensor. Move it to the device first, with `.to(device)`.",
     "same device": "A host tensor met a device tensor. Give new tensors `device=` that of your input.",
 }
+# The part of a traceback that leads up to the student's function.
+_OUR_FRAMES = re.compile(
+    r'(?:^  File .*\n(?:    .*\n)*)*^  File ".*contract\.py".*\n(?:    .*\n)*', re.MULTILINE
+)
 
 
 def check(exercise: str, answer: object, *context: Any) -> Verdict:
@@ -56,7 +61,7 @@ def _judge(exercise: str, answer: object, context: tuple[Any, ...]) -> Verdict:
             return Verdict(exercise, "not right yet", str(error.exception))
         hints = (hint for words, hint in _EXPLANATIONS.items() if words in str(error))
         hint = next(hints, "The run stopped while it used your answer. Here is why.")
-        return Verdict(exercise, "not right yet", hint, details=str(error))
+        return Verdict(exercise, "not right yet", hint, details=_OUR_FRAMES.sub("", str(error)))
     hint = next((trial.hint for trial in trials if trial.hint), "")
     return Verdict(exercise, "not right yet" if hint else "solved", hint, trials)
 

@@ -20,7 +20,7 @@ Answer = Callable[..., Any]
 @dataclass(frozen=True)
 class Contract:
     in_place: tuple[int, ...] = ()  # the arguments that it may change
-    on_device: bool = True  # the tensors that it returns
+    on_device: bool = True  # the tensors that it returns, if it is given any
     no_wait: str = ""  # if the host must not wait, advice for an answer that makes it
 
     def call(self, answer: Answer, limits: Mapping[str, float], *arguments: object) -> Any:
@@ -41,7 +41,7 @@ class Contract:
                     "Collectives, `+=` and methods that end in `_` work in place: clone first."
                 )
         for tensor in tensors_in(result):
-            if self.on_device and tensor.is_cpu:
+            if self.on_device and tensor.is_cpu and any(isinstance(one, Tensor) for one in arguments):
                 raise Mistake("The result is on the host. It must be on the device of your input.")
             tensor.clone()
         return result

@@ -163,9 +163,8 @@ class Job:
             for state in self.states:
                 state.look_for_stop()
             first_running = next((state.rank for state in self.states if state.running), len(self.states))
-            for state in self.states[
-                :first_running
-            ]:  # what it printed may have come after its answer was read
+            # What a finished rank printed may have come after its answer was read.
+            for state in self.states[:first_running]:
                 self._read_output(state)
             self.console.refresh(first_running)
             if self.on_tick:

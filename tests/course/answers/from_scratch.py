@@ -122,7 +122,7 @@ WRONG = {
     "stage_3": [*slips(3), (partial(zero, stage=2), "whole weights or gradients outlive")],
     "finish_the_engine": [
         (partial(zero, stage=1, divisor=lambda piece: piece.ranks), "whole world"),
-        (partial(zero, stage=1, divisor=lambda piece: 4), "clipping takes effect"),
+        (partial(zero, stage=1, divisor=lambda piece: 4), "ivide"),
         (partial(zero, stage=1, own_norm=True), "clipping takes effect"),
         (partial(zero, stage=1, on_device=True), "on the host"),
         (partial(zero, stage=1, races=True), RACE),

@@ -17,12 +17,13 @@ def queue(trace: TraceData) -> Diagram:
     waits = trace.syncs[trace.syncs["rank"] == trace.syncs["rank"].min()]
     waits = waits[waits["step"] == waits["step"].max()]
     wait = waits.sort_values(["by_engine", "duration_us"], ascending=[True, False]).iloc[0]
-    kernels = trace.kernels.query(f"rank == {wait['rank']} and stream == 'compute'")
+    kernels = trace.kernels.query(f"rank == {wait['rank']}").sort_values("issue_us")
     issued, started, ended = (kernels[column].to_numpy() for column in ("issue_us", "start_us", "end_us"))
     stops, goes_on = wait["start_us"], wait["start_us"] + wait["duration_us"]
     # The story starts when the queue was last empty, and goes on for a while after the wait.
-    first = issued[(issued <= stops) & (started - issued < 1e-6)].max(initial=issued.min())
-    if first >= stops:
+    finds_it_empty = issued[1:] >= np.maximum.accumulate(ended)[:-1]
+    first = issued[1:][finds_it_empty & (issued[1:] < stops)].max(initial=issued[0])
+    if ((issued < stops) & (started > stops)).sum() < 2:
         raise ValueError("In this run the host never gets ahead of the device. Try a larger model or batch.")
     last = goes_on + 0.4 * (goes_on - first)
 
@@ -37,7 +38,7 @@ def queue(trace: TraceData) -> Diagram:
 
     def draw(caption: str, time: float, is_waiting: bool = False) -> Slide:
         slide, length, running = Slide(caption), length_at(time), (started <= time) & (ended > time)
-        for x, title in ((75, "Host (Python)"), (430, f"Queue: {length} kernels"), (785, "Device")):
+        for x, title in ((75, "Host (Python)"), (430, f"Kernels in the queue: {length}"), (785, "Device")):
             slide.text((x, 12), title, bold=True)
         slide.box((1, 28), (148, 48), RED if is_waiting else GREEN, "waits" if is_waiting else "runs")
         slide.box((186, 28), (488, 48))
@@ -63,7 +64,7 @@ def queue(trace: TraceData) -> Diagram:
 
     line = wait["code"] or wait["op"]
     slides = [
-        draw("The host launches a kernel and goes on to its next line. The device starts on it.", first),
+        draw("The host puts a kernel in the empty queue, and goes on to its next line at once.", first),
         draw("Launching is quicker than computing, so the host gets ahead.", (first + stops) / 2),
         draw(f"The host reaches `{line}`. It needs a result, so it stops.", stops, True),
         draw("The device works the queue off. No time is lost yet.", (stops + goes_on) / 2, True),

@@ -82,7 +82,7 @@ class Diagram:
         slides = "".join(
             f'<input type="radio" name="slide" id="{name}-{number}" aria-label="Step {number + 1} of {count}"'
             f'{" checked" * (number == 0)}><div class="zl-frame">'
-            f'<div class="zl-bar">{move("‹ Back", number - 1)}{move("Next ›", number + 1)}'
+            f'<div class="zl-caption">{move("‹ Back", number - 1)}{move("Next ›", number + 1)}'
             f"<span><b>{number + 1} of {count}.</b> {prose_html(slide.caption)}</span></div>"
             f'<svg viewBox="0 0 {WIDTH} {self.height:.0f}" role="img" aria-label="{escape(slide.caption)}">'
             f"{''.join(slide.shapes)}</svg></div>"

@@ -51,8 +51,8 @@ def token_path(by_rank: Sequence[tuple[Tensor, Tensor]], capacity: int) -> Diagr
     def draw(caption: str, start: int, end: int, routed: bool = True, done: bool = False) -> Slide:
         """The tokens are in row `end`, and have come from row `start`."""
         slide = Slide(caption)
-        for title, y in _ROWS.items():
-            slide.text((_LEFT - 14, y + _CELL / 2), title, "end")
+        for title, top in _ROWS.items():
+            slide.text((_LEFT - 14, top + _CELL / 2), title, "end")
         for rank in range(ranks):
             slide.box((_LEFT + pitch * rank - 4, 1), (pitch - 12, 283), GREY, strength=0.08)
             slide.text((_LEFT + pitch * (rank + 0.5) - 10, 13), f"rank {rank}", bold=True)

@@ -39,7 +39,7 @@ def capstone(path: object) -> Iterator[Trial]:
             hint = (
                 f"`zmoe-lab run --ranks {ranks}` still reports `{'`, `'.join(left)}`. Start with the first."
             )
-            yield Trial(f"{ranks} ranks", f"{len(left)} of the checks fail", hint)
+            yield Trial(f"{ranks} ranks", f"findings left: {len(left)}", hint)
             return
         for name in (name for name in _CHECKS if report.checks[name].status != "passed"):
             raise Mistake(f"The check `{name}` can no longer run. {report.checks[name].reason}")

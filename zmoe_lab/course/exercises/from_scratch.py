@@ -59,10 +59,11 @@ def _stage(answer: bench.Answer, stage: int) -> Iterator[Trial]:
 
 
 def finish_the_engine(answer: bench.Answer) -> Iterator[Trial]:
-    for ranks, ep_size, max_norm in ((4, 2, 100.0), (4, 2, 0.05), (2, 2, 0.05), (3, 1, 0.05)):
+    # Clipping hides a wrong divisor, so two world sizes go unclipped.
+    for ranks, ep_size, max_norm in ((4, 2, 100.0), (3, 1, 100.0), (4, 2, 0.05), (2, 2, 0.05)):
         outcomes = list(bench.run(_with_experts, answer, ep_size, max_norm, ranks=ranks))
         hint = _arithmetic_hint(outcomes)
-        if hint and max_norm < 1:  # the first trial, in which nothing is clipped, has passed
+        if hint and max_norm < 1:  # the trials in which nothing is clipped have passed
             hint = (
                 "Right until clipping takes effect. Add up the squares of every chunk over all ranks, dense "
                 "or expert, take the root, and multiply every chunk by min(1, max_norm / norm)."
