@@ -126,7 +126,7 @@ def train(share_gradients):
 train(share_gradients=True)
 
 # %% [markdown]
-# ## Break it, quietly
+# ## Break it
 #
 # The same training, but no rank shares its gradient.
 
@@ -135,7 +135,7 @@ course.predict("no_all_reduce")
 ranks.execute("train(share_gradients=False)")  # the same as a %%ranks cell
 
 # %% [markdown]
-# ## Break it, loudly
+# ## Break it again
 #
 # Only rank 0 prints the loss, so it seems tidy to let only rank 0 average it.
 # (`zl.launch` runs one function on fresh ranks, so ours are safe.)

@@ -108,7 +108,7 @@ runs = {
     "one per gradient": zl.launch(train, 1, ranks=4, device="lab"),
     "several, no overlap": zl.launch(train, 120_000, False, ranks=4, device="lab"),
 }
-pd.DataFrame(
+table = pd.DataFrame(
     {
         name: {
             "flushes": len(run.trace.buckets.query("rank == 0")),
@@ -119,16 +119,18 @@ pd.DataFrame(
         for name, run in runs.items()
     }
 ).T.round(2)
+display(table)
+course.say("""
+    A collective's **latency** is the time before its first byte moves. Without overlap, small buckets still save
+    memory, but no time.
+
+    | Buckets too large | Buckets too small |
+    |---|---|
+    | The last one is long, and nothing hides it | Latency is paid again and again |
+    | They take memory | The host spends its time launching them |
+""")
 
 # %% [markdown]
-# A collective's **latency** is the time before its first byte moves. Without overlap, small buckets still save
-# memory, but no time.
-#
-# | Buckets too large | Buckets too small |
-# |---|---|
-# | The last one is long, and nothing hides it | Latency is paid again and again |
-# | They take memory | The host spends its time launching them |
-#
 # ## Exercise: tune it
 #
 # Find a bucket size for this model that beats every row above. The check gives you the time to beat, and you

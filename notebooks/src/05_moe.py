@@ -21,8 +21,8 @@ from zmoe_lab.models import GPT, GPTConfig, Text
 # %% [markdown]
 # ## Routing
 #
-# A small linear layer, the **router**, gives each token a score for each expert. The **gate** turns scores into
-# choices. Here are six tokens and four experts, with k = 1. No ranks yet.
+# A small linear layer, the **router**, gives each token a score for each expert. Those scores are the **logits**,
+# and the **gate** turns them into choices. (In code, DeepSpeed's name for the router is `layer.gate`.) Here are six tokens and four experts, with k = 1. No ranks yet.
 
 
 # %%
@@ -153,10 +153,9 @@ zl.views.widget("routing", run.trace)
 course.source("all_to_all")
 
 # %% [markdown]
-# ## Break it: collapse
+# ## Break it: a head start
 #
-# An expert that gets more tokens learns faster, so the router likes it more, so it gets more tokens. We give
-# expert 0 a head start and train twice, with and without a **balance loss**, an extra term that punishes an
+# We give expert 0 a head start and train twice, with and without a **balance loss**, an extra term that punishes an
 # uneven load.
 
 # %%
@@ -171,7 +170,8 @@ lost = pd.DataFrame({name: 100 * total.dropped / total.routed for name, total in
 lost.plot(ylabel="tokens dropped, %", ylim=(0, None), figsize=(8, 3))
 course.say(f"""
     At the last step, **{lost.iloc[-1, 0]:.0f}%** of tokens are dropped without the balance loss, and
-    **{lost.iloc[-1, 1]:.0f}%** with it.
+    **{lost.iloc[-1, 1]:.0f}%** with it. An expert that gets more tokens learns faster, so the router likes it more, so it
+    gets more tokens. That is called **collapse**.
 """)
 
 # %% [markdown]
@@ -210,7 +210,7 @@ course.check("top1_gate", top1_gate)
 # %% [markdown]
 # ## What to keep
 #
-# - The router learns through the gate's weights, and through the balance loss.
+# - The router learns through the probability that multiplies each output, and through the balance loss.
 # - Capacity trades dropped tokens against wasted slots. Watch the drop rate, for a model that drops tokens still learns.
 # - Tokens travel within an expert-parallel group, a row of the grid. An expert's gradient is summed over its
 #   data-parallel group, a column.

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 6. Gradient scaling, and why the loss curve hides the bug
+# # 6. Gradient scaling
 #
 # **Goal:** work out what an expert's gradient must be divided by, and learn why a wrong answer can go
 # unnoticed for months. **Length:** 35 minutes.
@@ -89,7 +89,7 @@ curves.plot(style=["-", "o"], ylabel="loss", title="With Adam", figsize=(8, 3))
 course.say(f"The largest gap between the curves is **{(curves.healthy - curves.broken).abs().max():.5f}**.")
 
 # %% [markdown]
-# ## Why the loss hides it
+# ## What Adam does with a factor
 #
 # Adam steps by $m / (\sqrt{v} + \epsilon)$, where $m$ averages the gradient and $v$ its square. Multiply every
 # gradient by $c$, and both $m$ and $\sqrt{v}$ are multiplied by $c$. It cancels.
@@ -121,7 +121,7 @@ zl.diagnose(broken.trace)
 # %% [markdown]
 # ## One layout is not a test
 #
-# A **layout** is a choice of W, ep and A. Below we measure the experts' gradient against what it should be, for
+# A **layout** is how a job is spread: here its W, ep and A. Below we measure the experts' gradient against what it should be, for
 # each slip and for both together. A ratio of 1 is right.
 
 

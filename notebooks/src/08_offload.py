@@ -30,7 +30,7 @@ course.say(f"In bf16 it ends at **{working.item():.3f}**, and in fp32 at **{mast
 
 # %% [markdown]
 # In **mixed precision** the optimizer updates an fp32 **master**, and the model
-# computes with a rounded **working copy** of it.
+# computes with a rounded copy of it, the **working weights**.
 #
 # ## Overflow
 #
@@ -61,14 +61,14 @@ def train(steps, precision, offload=False):
 
 # %%
 course.predict("overflow")
-fp16 = {
-    "fp16": {"enabled": True, "initial_scale_power": 22, "hysteresis": 1}
-}  # start at 2²², and react at once
+fp16 = {"fp16": {"enabled": True, "initial_scale_power": 22, "hysteresis": 1}}  # 2²², and react at once
 run = zl.launch(train, 8, fp16, ranks=2, device="lab")
-run.trace.steps.query("rank == 0").set_index("step")[["loss_scale", "skipped", "loss"]]
+steps = run.trace.steps.query("rank == 0").set_index("step")
+course.say(f"The first {steps.skipped.sum()} steps are skipped, and then the loss falls.")
+steps[["loss_scale", "skipped", "loss"]]
 
 # %% [markdown]
-# ## Exercise: skip together
+# ## Exercise: one decision for all ranks
 #
 # Each rank sees only its own chunk of the gradient, and the infinity may be in just one chunk. If that rank
 # skips while the others go on to gather new weights, the job hangs. Make the decision safe.
@@ -156,7 +156,7 @@ course.check("adam_step", adam_step)
 # The arithmetic is trivial, and the CPU spends its time waiting for bytes.
 #
 # `zl.CPUAdam` makes **one** trip. It loads a few elements into vector registers, does everything to them, and
-# stores them. On the way it also unscales and clips the gradient, and writes the 16-bit working copy.
+# stores them. On the way it also unscales and clips the gradient, and writes the 16-bit working weights.
 # A config with offload picks this kernel by itself, as DeepSpeed's has since
 # [#484](https://github.com/deepspeedai/DeepSpeed/pull/484). You will recognise the formula:
 
@@ -164,11 +164,11 @@ course.check("adam_step", adam_step)
 course.source("adam_kernel")
 
 # %% [markdown]
-# ## The memory limit
+# ## How fast can it be?
 #
-# For each element, Adam must read four floats (w, g, m, v) and write three: 28 bytes. No code can be faster than
-# memory can move those. To estimate that limit, we time two in-place additions on four tensors of the same
-# size. They move 24 bytes an element and do almost nothing else.
+# We time Adam one operation at a time, and then the kernel. For comparison we time two plain additions, which
+# move about as many bytes and compute almost nothing.
+#
 # These times are **measured** on your machine.
 
 # %%
@@ -193,6 +193,9 @@ times = pd.Series(
 )
 times.plot.barh(xlabel="milliseconds a step", figsize=(7, 2)).invert_yaxis()
 course.say(f"""
+    For each element, Adam must read four floats (w, g, m, v) and write three: 28 bytes. No code can be faster than
+    memory can move those. The additions move 24, from which we estimate that limit.
+
     CPUAdam is **{times.iloc[0] / times.iloc[1]:.1f}** times as fast as separate operations, and takes
     **{times.iloc[1] / times.iloc[2]:.1f}** times the estimate for merely moving the bytes. At this rate, a step for a
     billion parameters would take **{times.iloc[1] * 1e6 / n:.1f} s**.

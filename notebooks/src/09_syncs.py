@@ -99,8 +99,8 @@ zl.views.widget("sync_timeline", healthy.trace)
 
 # %% [markdown]
 # The thin marks in the host's lane are the ranks checking that they agree, which they do less often once the loop
-# has settled. The host waits for the *device* once, and on purpose. It needs the gradient's norm, to clip it and to decide whether
-# to skip the step:
+# has settled. The host waits for the *device* once, and on purpose. It needs the gradient's norm, to shorten a
+# gradient that is too long, and to skip the step if it is infinite:
 
 # %%
 course.source("engine_wait")
@@ -119,22 +119,24 @@ def copy_the_counts(layer, inputs, outputs):
     exp_counts.to("cpu")
 
 
+copying = zl.launch(train, copy_the_counts, ranks=2, device="lab")
+
+# %%
+course.predict("four_integers")
+
+
 def step_ms(run):
     ends = run.trace.phases.query("rank == 0").groupby("step").device_end_us.max()
     return (ends[1] - ends[0]) / 1000
 
 
-stalled = zl.launch(train, copy_the_counts, ranks=2, device="lab")
-
-# %%
-course.predict("four_integers")
-copies = stalled.trace.syncs.query("rank == 0 and step == 1 and phase == 'forward'")
+copies = copying.trace.syncs.query("rank == 0 and step == 1 and phase == 'forward'")
 course.say(f"""
-    The loss is **{stalled[0]:.6f}**, and it was **{healthy[0]:.6f}**. But the host now stops **{len(copies)}** times in
+    The loss is **{copying[0]:.6f}**, and it was **{healthy[0]:.6f}**. But the host now stops **{len(copies)}** times in
     forward, for **{copies.duration_us.sum() / 1000:.2f} ms** in all, and the step has grown from
-    **{step_ms(healthy):.2f} ms** to **{step_ms(stalled):.2f} ms**.
+    **{step_ms(healthy):.2f} ms** to **{step_ms(copying):.2f} ms**.
 """)
-zl.views.widget("sync_timeline", stalled.trace)
+zl.views.widget("sync_timeline", copying.trace)
 
 # %% [markdown]
 # ## One wait, step by step
@@ -142,7 +144,7 @@ zl.views.widget("sync_timeline", stalled.trace)
 # Here is one of those waits from close up. Press **Next**, and watch the queue.
 
 # %%
-course.diagrams.queue(stalled.trace)
+course.diagrams.queue(copying.trace)
 
 # %% [markdown]
 # **Time waited is not time lost:** while the host waits, the device is doing useful work. The cost comes
@@ -151,7 +153,7 @@ course.diagrams.queue(stalled.trace)
 # `diagnose` names the line:
 
 # %%
-zl.diagnose(stalled.trace)
+zl.diagnose(copying.trace)
 
 # %% [markdown]
 # ## Exercise: count without waiting

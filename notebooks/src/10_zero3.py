@@ -1,7 +1,7 @@
 # %% [markdown]
 # # 10. Inside ZeRO-3
 #
-# **Goal:** learn where the weights are when a parameter is empty, read and write them safely, and prune a model
+# **Goal:** learn where the weights are between their uses, read and write them safely, and prune a model
 # that no rank has. **Length:** 40 minutes.
 #
 # At stage 3 a rank keeps only its own shard of each weight. Yet a matrix product needs the whole matrix. We will
@@ -41,7 +41,7 @@ weight = model.blocks[0].mlp.up.weight
 batch = text.batches(1, context=32)[0].to(device)
 
 # %% [markdown]
-# ## The empty parameter
+# ## Look at a parameter
 #
 # We ask for the parameter's shape, for the shape that the engine remembers, and for that of the rank's own chunk.
 # `ranks.execute` does the same as a `%%ranks` cell.
@@ -131,7 +131,7 @@ ranks.execute("if rank == 0: look()")
 # |---|---|---|
 # | `zl.safe_get_full_fp32_param(p)` | A copy of the whole master weight | All ranks |
 # | `zl.safe_get_full_grad(p)` | A copy of the whole gradient, between `backward` and `step` | All ranks |
-# | `zl.safe_set_full_fp32_param(p, value)` | Sets the master and every working copy | All ranks |
+# | `zl.safe_set_full_fp32_param(p, value)` | Sets the master and the working weights on all ranks | All ranks |
 # | `zl.safe_get_local_fp32_param(p)`, `zl.safe_get_local_grad(p)` | This rank's flat chunk | Any rank |
 # | `with zl.GatheredParameters([p]):` | `p` itself, unsharded for a while | All ranks |
 #
@@ -164,7 +164,7 @@ course.check("snip_scores", snip_scores)
 # %% [markdown]
 # ## Exercise: prune
 #
-# Now write. The zeros must reach the fp32 **master**: if they reached only a working copy, the next step would
+# Now write. The zeros must reach the fp32 **master**: if they reached only the working weights, the next step would
 # bring the old weights back.
 
 

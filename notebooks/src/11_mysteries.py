@@ -35,7 +35,7 @@ pd.Series(first.suspects).to_frame("the suspects")
 #
 # - The optimizer updates fp32 **master weights**, and the model computes with rounded **working weights**.
 # - Adam's running means start at zero. **Bias correction** scales them up in the first steps.
-# - **Padding** is the zeros that make a tensor divide evenly among the ranks.
+# - **Padding** here is filler in the gate's table of scores. It must never take an expert's slot from a real token.
 # - **Pruning** sets weights to zero, and they must stay zero.
 #
 # `zl.diagnose` walks these stations, and would spoil the game. Keep it for afterwards.
@@ -67,11 +67,13 @@ course.check("mystery", guess, first)
 # %% [markdown]
 # ## Exercise: the second mystery
 #
-# This time, use the tables behind the pictures. They are plain pandas. Here are two to start with.
+# This time, use the tables behind the pictures. They are plain pandas. Here are two to start with. `ratio` is the
+# factor that was measured, divided by the right one. `residual` is the error that is left after that factor: near 0
+# for a wrong divisor, and large if the sum itself is wrong.
 
 # %%
 second = zl.cases.mystery(seed=6)
-second.trace.scaling.groupby(["step", "kind"]).ratio.agg(["min", "max"]).round(3)  # measured ÷ expected
+second.trace.scaling.groupby(["step", "kind"])[["ratio", "residual"]].agg(["min", "max"]).round(3)
 
 # %%
 second.trace.norms.query("step == 0")[["rank", "reported", "true", "limit", "clip_factor"]].round(4)
@@ -89,7 +91,8 @@ course.check("mystery", guess, second)
 #
 # What you did by eye, a program can do on every run. In `trace.norms`, `reported` is the norm that the engine
 # used on that rank and step, and `true` is the one that the tracer measured. Your check is tried on a healthy
-# run and on several faulty ones. A check that cries wolf is as useless as one that sleeps.
+# run and on several faulty ones. The two differ by rounding even in a healthy run, but an error of 1%
+# or more is a fault.
 
 
 # %%

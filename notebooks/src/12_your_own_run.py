@@ -4,7 +4,7 @@
 # **Goal:** take all this out of the notebook: plan a large job, start a script with `torchrun`, resume it on a
 # different number of ranks, and diagnose DeepSpeed or a GPU profile. **Length:** 35 minutes.
 #
-# The sections stand alone, so go to the one that you need. Files are written to a folder called `my_run`.
+# Run the cells in order, since later ones use the config and the checkpoint. Files are written to a folder called `my_run`.
 
 # %%
 import importlib.util
@@ -120,11 +120,12 @@ zl.diagnose(trace)
 # can send to a colleague. To try a script without changing a line of it, there is `zmoe-lab run`, which
 # [lesson 15](15_capstone.ipynb) uses.
 #
-# ## Resume on other ranks
+# ## The checkpoint
 #
 # That checkpoint was written by two ranks at stage 2, with `ep_size=2`.
 
 # %%
+course.predict("resume")
 text = Text()
 
 
@@ -138,8 +139,6 @@ def resume():
         return before, engine(batch).item(), engine.global_steps, engine.gradient_accumulation_steps()
 
 
-# %%
-course.predict("resume")
 before, after, step, accumulation = zl.launch(resume, ranks=4)[0]
 course.say(f"""
     Loading took the loss from **{before:.2f}** to **{after:.2f}**, and training would go on from step **{step}**.
@@ -211,7 +210,7 @@ else:
 # 4. **Diagnose** them. Do it again whenever you upgrade anything.
 # 5. **Resume** from a checkpoint once, before you need to.
 #
-# You have written the bucket rule, the gate, the divisor, the norm and the optimizer of a sharded training engine.
+# In lessons 4 to 8 you write the bucket rule, the gate, the divisor, the norm and the optimizer of a sharded training engine.
 # The rest of it is no harder. It starts here, and it is meant to be read:
 
 # %%

@@ -15,7 +15,7 @@
 #     step()
 # ```
 #
-# `make_optimizer(tensors)` gives an ordinary PyTorch optimizer. Each update must match one process that has all the
+# The micro-batches of one update are a **window**. `make_optimizer(tensors)` gives an ordinary PyTorch optimizer. Each update must match one process that has all the
 # data. The check also measures what you hold and what you send, so a lower stage cannot pass for a higher one.
 
 # %%
@@ -165,6 +165,9 @@ course.check("stage_2", stage_2)
 
 
 # %%
+course.predict("del_frees")
+
+
 def try_to_free():
     engine, *_ = zl.initialize(model=torch.nn.Linear(1, 1), config={"train_batch_size": 1})
     allocated = torch.get_device_module(engine.device).memory_allocated
@@ -174,15 +177,16 @@ def try_to_free():
     megabytes = {"after forward": allocated() / 1e6}
     del weight
     megabytes["after del"] = allocated() / 1e6
-    output.grad_fn._saved_self.untyped_storage().resize_(0)  # autograd's own reference to the weight
+    output.grad_fn._saved_self.untyped_storage().resize_(0)
     megabytes["after resize_(0)"] = allocated() / 1e6
     return megabytes
 
 
-# %%
-course.predict("del_frees")
 for moment, megabytes in zl.launch(try_to_free, ranks=1, device="lab")[0].items():
     print(f"{moment:17} {megabytes:.1f} MB")
+course.say(
+    "Autograd still refers to the weight, as `output.grad_fn._saved_self`. We resize its storage through that."
+)
 
 # %% [markdown]
 # ## Exercise: stage 3

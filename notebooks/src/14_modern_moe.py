@@ -4,8 +4,8 @@
 # **Goal:** write the routers of Mixtral and DeepSeek-V3, and balance experts with no balance loss.
 # **Length:** 40 minutes.
 #
-# Lesson 5's layer sent each token to one expert, dropped what did not fit, and needed an extra loss. Today's open
-# models change all three.
+# Lesson 5's layer sent each token to one expert, dropped what did not fit, and needed an extra loss. Mixtral
+# changes the first two, and DeepSeek-V3 all three.
 #
 # | | Lesson 5 | Mixtral 8x7B | DeepSeek-V3 |
 # |---|---|---|---|
@@ -111,8 +111,8 @@ rows[["parameter", "kind", "holders"]]
 # wait for it. So the load must still be even. A balance loss does that, at a price: its gradient pulls against
 # that of the real task.
 #
-# DeepSeek-V3 gives each expert a number, its **expert bias**, which is added to the score only when experts are
-# *chosen*. After each step, the bias of an expert with more than the mean load falls by a small `rate`, and that of
+# DeepSeek-V3 gives each expert a number, its **expert bias**, which is added to its score when experts are
+# chosen. After each step, the bias of an expert with more than the mean load falls by a small `rate`, and that of
 # one with less rises. We give two experts a head start, and train with and without it.
 
 # %%
@@ -152,7 +152,8 @@ course.check("biased_router", biased_router)
 # ## Exercise: move the bias
 #
 # Every rank has the router, and their copies must stay the same. The bias has no gradient, so no reduction of
-# gradients sees to that: your function must. `load` holds how many of *this rank's* tokens chose each expert.
+# gradients sees to that: your function must. `load` holds how many of *this rank's* tokens chose each expert, as integers.
+# An expert with exactly the mean load keeps its bias. Like a router, this must not make the host wait.
 
 
 # %%

@@ -122,7 +122,7 @@ course.check("capstone", "my_capstone/train.py")
 # %% [markdown]
 # ## Who divides?
 #
-# Our engine and DeepSpeed's divide by the accumulation steps for you, so the loops of the earlier lessons never did.
+# Our engine and DeepSpeed's divide by the accumulation steps for you, so the loops that used an engine never did.
 # DDP divides only by the ranks. Whenever a script moves from one to the other, ask who divides.
 
 # %%

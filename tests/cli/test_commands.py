@@ -113,6 +113,11 @@ def test_doctor_and_lab_go_on_with_the_lessons_that_were_copied(tmp_path, monkey
         assert main(command) == 0
     assert capsys.readouterr().out.endswith("Next: zmoe-lab lab 'my course'\n")
     assert os.listdir() == ["my course"]
+    monkeypatch.chdir("my course")
+    os.remove("01_tour.ipynb")  # for a fresh copy
+    assert main(["lab", "--copy-only"]) == 0
+    assert os.path.isfile("01_tour.ipynb")
+    assert not os.path.exists("solutions/solutions")
 
 
 @pytest.mark.usefixtures("lessons")

@@ -66,6 +66,16 @@ def test_a_room_shows_who_is_stuck_first(tmp_path, capsys):
     assert text.splitlines()[-1].split() == ["6", "divisor", "1", "1", "3"]
 
 
+def test_neither_the_teachers_copy_nor_a_bad_file_hides_a_student(tmp_path, capsys):
+    student(room := tmp_path / "room")
+    student(room / "ada", ("divisor", ""))
+    (student(room / "bo") / progress.FILE).mkdir()
+    assert main(["progress", str(room)]) == 1
+    out, error = capsys.readouterr()
+    assert line_with("ada", out) == ["ada", "1", "of", "31"]
+    assert error.startswith("bo is left out.")
+
+
 def test_names_stay_text_in_a_spreadsheet(tmp_path, capsys):
     names = {
         "=1+1": "'=1+1",

@@ -1,6 +1,5 @@
 """A diagram says what its run did. `tests/browser/test_lessons.py` steps through them in a page."""
 
-import re
 from xml.etree import ElementTree
 
 import pytest
@@ -83,7 +82,7 @@ def test_the_queue_drains_while_the_host_waits(ranks):
         diagrams.queue(ranks(2).run(train, 2).trace)
     diagram = diagrams.queue(ranks(2).run(train_wide).trace)
     assert texts(diagram, 2)[3] == "waits"
-    assert re.match(r"Kernels in the queue: [01]$", texts(diagram, 4)[1])
+    assert [texts(diagram, number)[1] for number in (0, 4)] == [f"Kernels in the queue: {n}" for n in (1, 0)]
 
 
 def test_a_token_that_finds_no_slot_is_dropped():

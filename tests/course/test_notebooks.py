@@ -41,6 +41,7 @@ SIGHTS = {
     "03": ["{'stage': 0} → lab out of memory", "{'stage': 1} → lab out", "{'stage': 2} → lab out", "4.55 MB"],
     "06": ["ERROR gradient_scale", "0.25     0.5     1.0", "1.00     2.0     4.0", "0.25     1.0     4.0"],
     "07": ["ERROR norm", "On cpu: the norm is", "On lab: No backend type"],
+    "08": ["steps are skipped"],
     "09": ["The host waits once", "WARNING syncs", "In[6]:3 (`exp", "reaches `exp_counts.to"],
     "10": ["weight.grad is None", "ZeRO-3 keeps only a slice"],
     "13": ["after del         4.0 MB", "after resize_(0)  0.0 MB"],

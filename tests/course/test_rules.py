@@ -149,7 +149,7 @@ def test_the_best_bucket_is_neither_whole_nor_tiny(ranks):
     assert backward(120_000) == backward(120_000, overlap_comm=False) > several
 
 
-@holds(5, "The router learns through")
+@holds(5, "The router learns through the probability")
 def test_the_routers_two_gradients():
     torch.manual_seed(0)
     layer = zl.MoE(8, torch.nn.Linear(8, 8), num_experts=4, k=1)
@@ -309,7 +309,8 @@ def test_offload_saves_memory_and_costs_time(ranks):
     plain, offloaded = (
         ranks(2, zl.Lab(profile="a100")).run(job, {"stage": 2, **zero}) for zero in ({}, OFFLOAD)
     )
-    assert plain[0] > 16e6 and offloaded[0] == 0
+    assert plain[0] > 16e6
+    assert offloaded[0] == 0
     assert duration(offloaded, "step") > duration(plain, "step")
 
 

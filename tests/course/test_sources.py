@@ -130,7 +130,8 @@ def test_the_courses_styles_leave_the_views_alone():
         }
         for folder in ("course", "views")
     )
-    assert course and views and not course & views
+    assert min(len(course), len(views)) > 5
+    assert not course & views
 
 
 def test_a_term_is_linked_once_and_only_in_prose():

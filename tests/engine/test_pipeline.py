@@ -65,6 +65,23 @@ def test_what_a_step_hook_does_to_the_weights_reaches_the_device(ranks):
     assert max(ranks(2).run(clamped_by_a_hook)) == pytest.approx(0.1)
 
 
+def test_a_step_hook_on_one_rank_keeps_the_ranks_in_step(ranks):
+    def train(hooked):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+        zero = {"stage": 2, "reduce_bucket_size": 150, "offload_optimizer": {"device": "cpu"}}
+        engine = zl.initialize(
+            model=model, config={"optimizer": {"type": "AdamW"}, "zero_optimization": zero}
+        )[0]
+        if engine.global_rank in hooked:
+            engine.optimizer.register_step_post_hook(lambda *_: None)
+        engine.backward(engine(torch.ones(1, 8, device=engine.device)).sum())
+        engine.step()
+        return [param.tolist() for param in model.parameters()]
+
+    assert list(ranks(2).run(train, [0])) == list(ranks(2).run(train, []))
+
+
 def test_cpuadam_in_batches_takes_the_same_step():
     def stepped(**options):
         torch.manual_seed(0)

@@ -27,6 +27,8 @@ class Changing(reference.Net):
         x, balance = self._call(self.first, x * self.between if change == "uses it earlier" else x)
         extra = self.middle(x if change in ("skips it", "uses it earlier") else x * self.between)
         x = x if change == "ignores a module" else x + extra
+        if change == "raises":
+            raise MemoryError
         keep = {"fewer tokens later": 6, "more tokens later": len(x)}.get(change, 10)
         x, more = (x[:keep], 0) if change == "skips a layer" else self._call(self.second, x[:keep])
         loss = nn.functional.cross_entropy(self.head(x).float(), tokens[1 : keep + 1])
@@ -147,7 +149,10 @@ def mistake(stage, what):
             zl.safe_get_full_fp32_param(engine.module.head.weight)
         if is_odd and what == "changes the rate":
             engine.optimizer.param_groups[0]["lr"] = 0.5
-        loss = engine(tokens, what if is_odd else "")
+        try:
+            loss = engine(tokens, what if is_odd else "")
+        except MemoryError:
+            loss = engine(tokens, "")
         if is_odd and what == "skips backward":
             engine(tokens, "")
         engine.backward(loss)
@@ -168,6 +173,7 @@ MISTAKES = {
     "drops the output": "rank 1: starts backward through 0 all-to-alls",
     "has run out of batches": "rank 1: reads the weights of head.weight",
     "skips backward": "rank 0: starts backward.*\n  rank 1: (calls the MoE layer first|gathers between)",
+    "raises": "rank 0: starts backward.*\n  rank 1: (calls the MoE layer first|gathers between)",
     "changes the rate": "The ranks differ in lr",
 }
 
@@ -179,6 +185,18 @@ def test_a_mismatch_after_steady_steps_is_named_on_all_ranks(ranks, stage, what)
     assert first == second
     with pytest.raises(zl.RankMismatchError, match=MISTAKES[what]):
         raise zl.RankMismatchError(first)
+
+
+def test_ranks_that_all_catch_an_error_in_forward_train_on(ranks):
+    def train(fails):
+        engine = warmed_up(case := scenario(2))
+        if fails:
+            with pytest.raises(MemoryError):
+                engine(reference.batch(0, 0, 0).to(engine.device), "raises")
+        harness.micro_step(engine, case.inputs(dist.get_rank(), 0, 0))
+        return [param.tolist() for param in engine.parameters()]
+
+    assert list(ranks(2).run(train, True)) == list(ranks(2).run(train, False))
 
 
 def broken_promise(change):

@@ -139,6 +139,17 @@ def test_the_norm_refuses_a_bad_tensor(problem):
         squared_norm([BAD_TENSORS[problem]()])
 
 
+def test_after_a_refusal_mended_parameters_train():
+    params = [torch.ones(3, 2).T.requires_grad_() for _ in range(2)]
+    optimizer = CPUAdam(params)
+    with pytest.raises(ValueError, match="contiguous"):
+        optimizer.step(grads={param: torch.ones(2, 3) for param in params})
+    for param in params:
+        param.data = param.data.contiguous()
+    optimizer.step(grads={param: torch.ones(2, 3) for param in params})
+    assert all((param < 1).all() for param in params)
+
+
 def test_a_wrong_length_is_refused():
     param = torch.ones(4)
     with pytest.raises(ValueError, match="gradient has 3 elements, but its parameter has 4"):

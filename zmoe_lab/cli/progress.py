@@ -28,13 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     room: Room = {}
-    for name, folder in _named([one for given in options.folders for one in _students_in(given)]).items():
-        room[name], damaged = progress.read(folder)
+    students = _named([one for given in options.folders for one in _students_in(given)])
+    for name, folder in students.items():
+        try:
+            room[name], damaged = progress.read(folder)
+        except (OSError, ValueError) as error:
+            if len(students) == 1:
+                raise
+            print(f"{_one_line(name)} is left out. {_one_line(str(error))}", file=sys.stderr)
+            continue
         if damaged:
             file = _one_line(str(folder / progress.FILE))
             print(f"{file}: left out {damaged} damaged line(s).", file=sys.stderr)
     (_write_csv if options.csv else _show_one if len(room) == 1 else _show_room)(room)
-    return 0
+    return 0 if len(room) == len(students) else 1
 
 
 def _students_in(given: Path) -> list[Path]:
@@ -46,7 +53,7 @@ def _students_in(given: Path) -> list[Path]:
         below[:] = sorted(name for name in below if not name.startswith("."))
         if progress.FILE in files or progress.has_lessons(Path(place)):
             found.append(Path(place))
-            below.clear()
+            below[:] = (name for name in below if name != "solutions")
     if not found:
         raise FileNotFoundError(f"There are no lessons and no {progress.FILE} in {given} or below it.")
     return found

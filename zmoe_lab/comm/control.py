@@ -49,6 +49,7 @@ class Channel:
 
     intercept: Callable[[Message], Replies] | None = None  # answers in place of the other ranks
     on_mismatch: Callable[[Message, Replies], None] | None = None  # for the next message only
+    before_next_message: Callable[[], None] | None = None
     mismatches: int = 0  # so far
 
 
@@ -129,7 +130,9 @@ def post(message: Message) -> Callable[[], Replies]:
 
 def _post_ints(values: Sequence[int]) -> Callable[[], list[list[int]]]:
     """Send `values` to all ranks. Calling the result waits for theirs."""
-    everyone = group()
+    everyone, due, channel.before_next_message = group(), channel.before_next_message, None
+    if due is not None:
+        due()
     with torch._C._DisableFuncTorch():  # inside `torch.func.jvp` a new tensor would have no memory to send
         matrix = torch.tensor(values, dtype=torch.int64, device="cpu").repeat(everyone.size, 1)
         pending = collectives.all_gather(matrix, everyone)

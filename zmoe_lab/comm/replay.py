@@ -11,6 +11,7 @@ point, they go on together. Otherwise they all raise, before any weight has chan
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -105,6 +106,11 @@ class Pass:
             if self._expected() is not None:
                 self._leave_record("has ended its pass")
 
+    def abandon(self) -> None:
+        """The pass has raised. If the loop goes on, the other ranks must first get to their next message."""
+        if self.followed and not self._is_static:
+            channel.before_next_message = partial(self.followed.join_with_zeros, len(self.record.entries))
+
     def _expected(self, may_flush: bool = True) -> Launch | Exchanged | None:
         """The record's next entry. Buckets that the other ranks flush at this point are flushed first."""
         while self.followed and len(self.record.entries) < len(self.followed.entries):
@@ -123,12 +129,14 @@ class Pass:
         rest = PassRecord(record.entries[position:])
         if rest.exchanges:
             before = rest.exchanges[0].message.place
-            place += ", with more tokens than before" if before == place else f" (earlier passes: {before})"
+            grew = ", with more tokens than before" + " (static=False allows that)" * (not self._is_static)
+            place += grew if before == place else f" (earlier passes: {before})"
         if self._is_static:
             raise not_static(place)
         if rest.entries:
             rest.join_with_zeros()
-            _send(Message(place, key=-position))  # no hash is negative
+            # Ranks that left at the same position agree. An ordinary key is a hash, which is never negative.
+            _send(Message(place, key=-position))
 
 
 def join_ranks_ahead(records: dict[int, PassRecord], mine: Message, replies: Replies) -> None:

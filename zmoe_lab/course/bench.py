@@ -54,7 +54,7 @@ def dice() -> random.Random:
 
 
 def drawn(*shape: int, key: int = 0) -> Tensor:
-    """The same as a host tensor of normal values. Another `key` gives other values."""
+    """Normal values on the host, new in each run and alike on all ranks. Another `key` gives others."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(_seed + key))
 
 

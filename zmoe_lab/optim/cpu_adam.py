@@ -166,8 +166,9 @@ class CPUAdam(torch.optim.Optimizer):
             )
         except RefusedError as refused:
             i, error = refused.args
-            if i in new and not steps[i]:  # its new moments may have the refused layout or device
-                states[i].clear()
+            # From this parameter on, new moments may have a layout or a device that is refused.
+            for j in (j for j in new if j >= i and not steps[j]):
+                states[j].clear()
             raise type(error)(f"CPUAdam, parameter {places[i]} of group {number}: {error}") from None
 
 

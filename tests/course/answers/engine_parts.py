@@ -117,7 +117,7 @@ WRONG = {
         (lambda trace: (error(trace) > 1e-3).any(), "too small is as wrong"),
         (lambda trace: (error(trace)[trace.norms["step"] == 0].abs() > 1e-3).any(), "every step"),
         (lambda trace: (error(trace)[trace.norms["rank"] == 0].abs() > 1e-3).any(), "every row"),
-        (lambda trace: (error(trace).abs() > 0.02).any(), "1% off"),
+        (lambda trace: (error(trace).abs() > 0.03).any(), "2% off"),
         (lambda trace: True, "false alarm"),
     ],
 }  # fmt: skip

@@ -95,6 +95,13 @@ def zero(model, make_optimizer, group_of=None, max_norm=None, *, stage, **how):
     return step
 
 
+def all_at_once(model, make_optimizer):
+    """Stage 3 with the whole model as one module."""
+    model.modules, parameters = (lambda: [model]), list(model.parameters())
+    model.parameters = lambda recurse=True: parameters
+    return zero(model, make_optimizer, stage=3)
+
+
 def slips(stage):
     return [
         (partial(zero, stage=stage, divisor=lambda piece: 1), "4 times too large"),
@@ -119,7 +126,11 @@ WRONG = {
         (partial(zero, stage=1, all_reduces=True), "sends too much"),
     ],
     "stage_2": [*slips(2), (partial(zero, stage=1), "whole gradients outlive backward")],
-    "stage_3": [*slips(3), (partial(zero, stage=2), "whole weights or gradients outlive")],
+    "stage_3": [
+        *slips(3),
+        (partial(zero, stage=2), "whole weights or gradients outlive"),
+        (all_at_once, "outlive their module"),
+    ],
     "finish_the_engine": [
         (partial(zero, stage=1, divisor=lambda piece: piece.ranks), "whole world"),
         (partial(zero, stage=1, divisor=lambda piece: 4), "ivide"),

@@ -7,6 +7,7 @@ from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views.style import BLUE, GREEN, GREY, RED, duration
 
 _PLACES = 40  # kernels that the picture of the queue has room for
+_INSTANT = 1e-4  # microseconds. What is launched at a moment is in the queue only after it
 _CHART_LEFT, _CHART_TOP, _CHART_BOTTOM = 110, 112, 190
 
 
@@ -28,7 +29,7 @@ def queue(trace: TraceData) -> Diagram:
     last = goes_on + 0.4 * (goes_on - first)
 
     def length_at(time: float) -> int:
-        return int(((issued <= time) & (started > time)).sum())
+        return int(((issued < time - _INSTANT) & (started > time)).sum())
 
     times = np.linspace(first, last, 300)
     lengths = np.array([length_at(time) for time in times])
@@ -59,12 +60,17 @@ def queue(trace: TraceData) -> Diagram:
         slide.line(list(zip(map(x_of, times), heights, strict=True)), BLUE)
         slide.text((_CHART_LEFT - 10, _CHART_TOP + height / 2), "Queue length", "end")
         slide.arrow((x_of(time), _CHART_BOTTOM + 20), (x_of(time), _CHART_BOTTOM + 3), RED)
-        slide.text((min(x_of(time), WIDTH - 90), _CHART_BOTTOM + 30), f"{duration(time - first)}, modelled")
+        slide.text(
+            (min(x_of(time), WIDTH - 90), _CHART_BOTTOM + 30), f"{duration(round(time - first))}, modelled"
+        )
         return slide
 
     line = wait["code"] or wait["op"]
     slides = [
-        draw("The host puts a kernel in the empty queue, and goes on to its next line at once.", first),
+        draw(
+            "The host puts a kernel in the empty queue, and goes on to its next line at once.",
+            first + 2 * _INSTANT,
+        ),
         draw("Launching is quicker than computing, so the host gets ahead.", (first + stops) / 2),
         draw(f"The host reaches `{line}`. It needs a result, so it stops.", stops, True),
         draw("The device works the queue off. No time is lost yet.", (stops + goes_on) / 2, True),

@@ -9,7 +9,7 @@ from zmoe_lab.course.diagrams.slides import WIDTH, Diagram, Slide
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views.style import MEMORY, size
 
-_LEFT, _TOP, _GAP = 110, 44, 22
+_LEFT, _TOP, _GAP = 122, 44, 22
 
 
 class Band(NamedTuple):

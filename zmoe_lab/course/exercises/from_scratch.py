@@ -29,7 +29,7 @@ class Training:
     right_moves: list[Tensor] = field(default_factory=list)
     optimized: float = 0.0
     is_offloaded: bool = False
-    held: float = 0.0  # the most, after a forward or a backward pass
+    held: float = 0.0  # the most, in the middle or at the end of a forward or a backward pass
     sent: float = 0.0  # in one window, with an all-reduce counting twice
 
 
@@ -120,7 +120,9 @@ def _cost_hint(outcome: Training, stage: int, ranks: int) -> str:
     if stage == 2 and outcome.held > 1.1 + 4 / ranks:
         return "It trains right, but whole gradients outlive backward. Reduce and drop each one in its hook."
     if stage == 3 and outcome.held > 0.2 + 4 / ranks:
-        return "It trains right, but whole weights or gradients outlive a pass. Free them after both passes."
+        return (
+            "It trains right, but whole weights or gradients outlive their module. Free each after its use."
+        )
     most = (2, 2, _MICRO_BATCHES + 1, 3 * _MICRO_BATCHES)[stage]
     if outcome.sent > 1.05 * most:
         return (
@@ -187,6 +189,12 @@ def _train(answer: bench.Answer, model: nn.Module, plain: nn.Module, width: int,
     def note_memory() -> None:
         outcome.held = max(outcome.held, ((lab.allocated_bytes() or 0) - baseline) / (4 * numel))
 
+    def note_memory_both_ways(module: nn.Module, inputs: object, output: Tensor) -> None:
+        note_memory()
+        output.register_hook(lambda _: note_memory())
+
+    for module in (module for module in model.modules() if isinstance(module, nn.Tanh)):  # between two layers
+        module.register_forward_hook(note_memory_both_ways)
     step: Callable[[], object] = answer(model.to(lab.device), make_optimizer, *more)
     if not callable(step):
         raise Mistake(

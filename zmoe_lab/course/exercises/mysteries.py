@@ -54,7 +54,7 @@ _FAULTS = {
     "too small": ("rank >= 0", 0.6, "Missed. A norm that is too small is as wrong as one too large."),
     "5% off on the last rank": ("rank == rank.max()", 1.05, "Missed. One rank is enough: look at every row."),
     "5% off in the last step": ("step == step.max()", 1.05, "Missed. It may begin late: look at every step."),
-    "1% off in one row": ("rank == {rank} and step == {step}", 0.99, "Missed. One row, 1% off, is enough."),
+    "2% off in one row": ("rank == {rank} and step == {step}", 0.98, "Missed. One row, 2% off, is enough."),
 }
 
 

@@ -156,7 +156,8 @@ class BackwardPlanner:
             self._changes.conclude(facts, hashes_match=len(set(replies.extras)) == 1)
             match = len(set(replies.values[0])) == 1
             is_known = match and not graph.checkpoints  # what a checkpoint hides may still differ
-            self._streaks[reduces] = message, (streak * (message == last) + 1) * is_known
+            repeats = streak if message == last else 0
+            self._streaks[reduces] = message, repeats + 1 if is_known else 0
             return Graphs.MATCH if match else Graphs.DIFFER
 
         # If another rank's graph had a call that this one ignores, it would have to say so at once.
@@ -212,8 +213,10 @@ class BackwardPlanner:
                 )
             return
         (late,) = control.gather_at("finishes backward", len(reducer.filling))
-        self._had_late_gradients = any(late) or (self._had_late_gradients and self._streaks[True][1] > 1)
+        if self._streaks[True][1] <= 1:  # a new graph, of which earlier passes say nothing
+            self._had_late_gradients = False
         if any(late):
+            self._had_late_gradients = True
             refilled = control.on_any_rank([bucket in reducer.filling for bucket in reducer.buckets])
             reducer.flush_and_wait(compress(reducer.buckets, refilled), "late gradient")
 

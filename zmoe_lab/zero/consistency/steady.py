@@ -86,8 +86,12 @@ class SteadyState:
             self._expect_backward()
         else:
             this = ForwardPass(None if self._sizes_depend_on_data else record, inputs, self._expect_backward)
-        with this.running():
-            yield
+        try:
+            with this.running():
+                yield
+        except Exception:
+            this.abandon()
+            raise
         if this.record.exchanges:  # any other pass concerns no other rank
             self._sizes_depend_on_data |= _only_sizes_differ(self._forward.record, this.record)
             self._forward.add(this.record)
@@ -102,12 +106,16 @@ class SteadyState:
                 self._next_records[kind] = history.record
         channel.on_mismatch = self._join_ranks_ahead
 
+    def _is_quiet_since_forward(self) -> bool:
+        """Every message clears `on_mismatch`. After one, the loop has done something that is on no record."""
+        return channel.on_mismatch is self._join_ranks_ahead
+
     @contextmanager
     def backward(self, check: GraphCheck, flush_next_bucket: Callable[[], None]) -> Iterator[Graphs]:
         """A context around backward, which makes the `check` at its start or at its end."""
-        message, kind = check.message, 1 + check.reduces  # at stages 0 and 1, most passes reduce nothing
-        # Any message since forward has taken the hook away. The loop then did something that is on no record.
-        record = self._next_records.get(kind) if channel.on_mismatch is self._join_ranks_ahead else None
+        # At stages 0 and 1 most passes reduce nothing, so there are two kinds. 0 would mean no record.
+        message, kind = check.message, 2 if check.reduces else 1
+        record = self._next_records.get(kind) if self._is_quiet_since_forward() else None
         first = record.exchanges[0] if record else None
         is_same = first is not None and (message.key, message.values) == (
             first.message.key,

@@ -81,26 +81,25 @@ class Updater:
         rounded = {master: s.rounded for s, master in self.masters.items() if s.rounded is not None}
         if self._on_host:
             self._accelerator.check_host_access([*grads, *grads.values(), *rounded.values()], write=True)
-        if not self._is_pipelined():
+        is_pipelined = self._on_host and type(self.optimizer) is CPUAdam  # others take their step all at once
+        batches = [[shard for shard in batch if self.masters[shard] in grads] for batch in self._batches]
+        # A hook may still change the weights after the step. Other ranks may have no hook, so the
+        # weights are handed out in the same batches.
+        if not is_pipelined or self.optimizer._optimizer_step_post_hooks:
             with self._timed(grads):
                 self._apply(grads, grad_scale, rounded)
-            hand_out(shards)
+            for batch in batches if is_pipelined else [shards]:
+                hand_out(batch)
             return
 
         def in_batches(update: Update) -> None:
-            for planned in self._batches:
-                batch = [shard for shard in planned if self.masters[shard] in grads]
+            for batch in batches:
                 masters = [self.masters[shard] for shard in batch]
                 with self._timed(masters):
                     update(masters)
                 hand_out(batch)
 
         self.optimizer.step(grads=grads, grad_scale=grad_scale, copies=rounded, in_batches=in_batches)  # type: ignore[call-overload]
-
-    def _is_pipelined(self) -> bool:
-        """Other optimizers take their step all at once. A hook may still change the weights after it."""
-        has_hooks = bool(self.optimizer._optimizer_step_post_hooks)
-        return self._on_host and type(self.optimizer) is CPUAdam and not has_hooks
 
     @contextmanager
     def _timed(self, masters: Iterable[Tensor]) -> Iterator[None]:

@@ -66,7 +66,9 @@ class Replay:
         before = before[(before >= 0) & np.r_[recorded.blocking, np.zeros_like(removed)][self._order[before]]]
         work, host = recorded.end - recorded.start, self._host_work.copy()
         work[self._order[before]] = 0
-        cheapest_launch = host[(self._order < launches) & (host > _ROUNDING_US)].min(initial=np.inf)
+        is_launch = self._order < launches
+        between_launches = host[1:][is_launch[1:] & is_launch[:-1]]
+        cheapest_launch = between_launches[between_launches > _ROUNDING_US].min(initial=np.inf)
         host[before] -= np.minimum(host[before], cheapest_launch)
         durations, dropped = work.tolist(), removed.tolist()
         facts = (self._needs, self._after_host, self._after_needs)
