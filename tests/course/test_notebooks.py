@@ -45,7 +45,7 @@ SIGHTS = {
     "09": ["The host waits once", "WARNING syncs", "In[6]:3 (`exp", "reaches `exp_counts.to"],
     "10": ["weight.grad is None", "ZeRO-3 keeps only a slice"],
     "13": ["after del         4.0 MB", "after resize_(0)  0.0 MB"],
-    "15": ["No findings"],
+    "15": ["Errors: 0. Warnings: 0."],
 }
 
 

@@ -169,7 +169,8 @@ def test_doctor_and_run_work_and_the_report_needs_no_network(installed, kind):
     (installation.work / "train.py").write_text(SCRIPT)
     with ThreadPoolExecutor(1) as pool:
         doctor = pool.submit(installation.run, "zmoe-lab", "doctor")
-        assert "No findings" in installation.run("zmoe-lab", "run", "--ranks=1", "--out=run.html", "train.py")
+        said = installation.run("zmoe-lab", "run", "--ranks=1", "--out=run.html", "train.py")
+        assert "Errors: 0. Warnings: 0." in said
         assert "zmoe-lab lab" in doctor.result()
     with open_chromium() as browser:
         page, asked = browser.new_page(offline=True), []
@@ -199,7 +200,7 @@ def test_the_demo_and_the_lessons_run(installed, kind):
                 fetch(port, "/api/contents/01_tour.ipynb")
             assert json.loads(fetch(port, f"/api/contents/01_tour.ipynb?token={token}"))["content"]["cells"]
             assert b"jupyter-config-data" in fetch(port, f"/lab?token={token}")
-            if kind == "wheel":
+            if kind != "sdist":
                 assert_a_view_answers_offline(
                     f"http://localhost:{port}/", token, installation.work / "course"
                 )
