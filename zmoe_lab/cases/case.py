@@ -37,6 +37,7 @@ class Setup:
     precision: str = "fp32"
     steps: int = 3
     optimizer: dict[str, Any] = field(default_factory=dict)  # more of Adam's params
+    bucket_size: int = 12_000  # small, so that this model fills several
 
     def config(self) -> dict[str, Any]:
         return {
@@ -49,7 +50,7 @@ class Setup:
             "zero_optimization": {
                 "stage": self.stage,
                 "overlap_comm": True,
-                "reduce_bucket_size": 12_000,
+                "reduce_bucket_size": self.bucket_size,
                 "offload_optimizer": {"device": "cpu" if self.offload else "none"},
                 "stage3_param_persistence_threshold": 200,
                 "stage3_prefetch_bucket_size": 0,
