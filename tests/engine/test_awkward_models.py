@@ -191,6 +191,7 @@ def test_parity(ranks, model, stage):
     harness.check(ranks(2), scenario(model, steps=2, stage=stage), traced=False)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model", MODELS)
 def test_parity_when_some_parameters_stay_gathered(ranks, model):
     harness.check(

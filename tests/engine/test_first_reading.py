@@ -125,7 +125,7 @@ def check(pool, stage, ep, offload, source=SOURCE):
     harness.assert_parity(SCENARIO, list(results))
 
 
-@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("offload", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("stage", range(4))
 def test_parity(ranks, stage, offload):
     """Offload runs on `lab`, where the host and the device differ and a missing copy raises."""

@@ -122,7 +122,7 @@ def nobody_uses_it(rank, step, micro):
     return reference.batch(rank, step, micro), step == 1
 
 
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("stage", [2, *(pytest.param(s, marks=pytest.mark.exhaustive) for s in (0, 1, 3))])
 @pytest.mark.parametrize(
     ("inputs", "accumulation"),
     [

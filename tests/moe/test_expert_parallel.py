@@ -17,15 +17,15 @@ MATRIX = [(world, Setup(family, stage)) for world in (2, 4) for family in BIG_TH
 QUICK = [
     *((2, Setup(family, stage)) for family, stage in zip(BIG_THREE, (1, 2, 3), strict=True)),
     (4, Setup("mixtral", 3, offload="optimizer+param", how="checkpointing")),
+]
+RARE = [
+    *(case for case in MATRIX if case not in QUICK),
+    *((2, Setup(family, 3)) for family in ("llama4_text", "jetmoe", "dbrx", "qwen2_moe", "ergo")),
     (4, Setup("qwen3_moe", 3, how="LoRA")),
     (2, Setup("qwen3_moe", 1, how="LoRA afterwards")),
     (2, Setup("deepseek_v3", 2, how="idle rank")),
     (2, Setup("mixtral", 0, how="config")),
     (2, Setup("gpt_oss", 2, offload="optimizer", how="loaded on rank 0")),
-]
-RARE = [
-    *(case for case in MATRIX if case not in QUICK),
-    *((2, Setup(family, 3)) for family in ("llama4_text", "jetmoe", "dbrx", "qwen2_moe", "ergo")),
     (4, Setup("mixtral", 2, ep_size=4)),
     (4, Setup("mixtral", 3, how="Init")),
     (4, Setup("qwen3_moe", 3, ep_size=4, how="LoRA afterwards")),
@@ -74,7 +74,8 @@ def test_a_step_matches_the_untouched_model_and_each_rank_holds_only_its_experts
     torch.testing.assert_close(fresh(ids).logits, plain.eval()(ids).logits, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("how", ["", pytest.param("LoRA", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("how", ["", "LoRA"])
 def test_a_checkpoint_resumes_at_any_ep_size_and_exports_the_original_names(launch, tmp_path, how):
     resumed = [Setup(stage=3, ep_size=4, how=how), Setup(stage=1, ep_size=0, how=how)]
     results = launch(jobs.resume, tmp_path, Setup(how=how), resumed, ranks=4)[0]

@@ -8,8 +8,12 @@ import zmoe_lab as zl
 from tests.engine import harness
 from tests.state import common
 
-PLACES = [(0, ""), (2, "optimizer"), (3, ""), (3, "optimizer+param")]
-every_place = pytest.mark.parametrize(("stage", "offload"), PLACES)
+PLACES = [(0, ""), (3, "optimizer+param")]
+MORE_PLACES = [(2, "optimizer"), (3, "")]
+every_place = pytest.mark.parametrize(
+    ("stage", "offload"),
+    [*PLACES, *(pytest.param(*place, marks=pytest.mark.exhaustive) for place in MORE_PLACES)],
+)
 
 
 def start(stage, offload, ep=1):
@@ -110,7 +114,7 @@ def edit_in_place(stage, offload):
         common.backward(engine)
 
 
-@pytest.mark.parametrize(("stage", "offload"), PLACES[:2])
+@pytest.mark.parametrize(("stage", "offload"), [(0, ""), (2, "optimizer")])
 def test_an_edit_in_place_reaches_the_masters(ranks, stage, offload):
     ranks(2).run(edit_in_place, stage, offload)
 
