@@ -66,8 +66,8 @@ def capstone_script(solved):
 
 MEAN, BACKWARD = "(hidden > 0).float().mean()", "(loss / ACCUMULATION_STEPS).backward()"
 SAMPLER = "data.DistributedSampler(dataset)"
-# Changes to the mended script, and words from the hint. With none, the script is still right.
 OWN_SEED = "torch.Generator().manual_seed(dist.get_rank())"
+# Changes to the mended script, and words from the hint. With none, the script is still right.
 SCRIPTS = {
     "same data": ({SAMPLER: "data.RandomSampler(dataset)"}, "`same_data`"),
     "undivided": ({BACKWARD: "loss.backward()"}, "`loss_scaling`"),

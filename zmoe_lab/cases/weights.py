@@ -88,7 +88,8 @@ def prune_through_the_engine(engine: Engine) -> None:
     after_the_first_backward(engine, Pruner(engine, 0.5, criterion="snip").prune)
 
 
-# One bucket: CPUAdam hands out each by itself, and with tiny ones the launches cost what the kernel saves.
+# The model fits in one bucket. Each bucket is uploaded and gathered separately, and for tiny ones that
+# takes as long as CPUAdam saves.
 OFFLOADED = replace(DENSE, offload=True, optimizer={"weight_decay": 0.1}, bucket_size=50_000)
 
 CASES = [

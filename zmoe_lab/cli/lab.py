@@ -50,14 +50,14 @@ def run(options: argparse.Namespace) -> int:
     os.execv(sys.executable, [*command, *options.for_jupyter])
 
 
-def has_lessons(folder: Path) -> bool:
+def _is_copy(folder: Path) -> bool:
     """The first may have been deleted, to get a fresh copy. Other numbered notebooks are not ours."""
     return any((folder / lesson.name).is_file() for lesson in find_lessons().glob(_SHIPPED[0]))
 
 
 def copy_here() -> Path | None:
     """The lessons that were copied to this folder or to one inside it. Of several, those last worked on."""
-    if has_lessons(Path()):
+    if _is_copy(Path()):
         return Path()
     found = (file.parent for file in Path().glob(f"*/{FIRST_LESSON}") if file.is_file())
     copies = [folder for folder in found if folder.name != "solutions"]

@@ -129,7 +129,8 @@ class Pass:
         rest = PassRecord(record.entries[position:])
         if rest.exchanges:
             before = rest.exchanges[0].message.place
-            grew = ", with more tokens than before" + " (static=False allows that)" * (not self._is_static)
+            remedy = "" if self._is_static else " (static=False allows that)"
+            grew = f", with more tokens than before{remedy}"
             place += grew if before == place else f" (earlier passes: {before})"
         if self._is_static:
             raise not_static(place)

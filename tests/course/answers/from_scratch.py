@@ -105,7 +105,7 @@ def all_at_once(model, make_optimizer):
 def slips(stage):
     return [
         (partial(zero, stage=stage, divisor=lambda piece: 1), "4 times too large"),
-        (partial(zero, stage=stage, divisor=lambda piece: 4), "ivide"),
+        (partial(zero, stage=stage, divisor=lambda piece: 4), "25% too small"),
         (partial(zero, stage=stage, races=True), RACE),
         (partial(zero, stage=stage, keeps_gradients=True), "a later one is not"),
     ]
@@ -133,7 +133,7 @@ WRONG = {
     ],
     "finish_the_engine": [
         (partial(zero, stage=1, divisor=lambda piece: piece.ranks), "whole world"),
-        (partial(zero, stage=1, divisor=lambda piece: 4), "ivide"),
+        (partial(zero, stage=1, divisor=lambda piece: 4), "25% too small"),
         (partial(zero, stage=1, own_norm=True), "clipping takes effect"),
         (partial(zero, stage=1, on_device=True), "on the host"),
         (partial(zero, stage=1, races=True), RACE),

@@ -81,14 +81,19 @@ class Updater:
         rounded = {master: s.rounded for s, master in self.masters.items() if s.rounded is not None}
         if self._on_host:
             self._accelerator.check_host_access([*grads, *grads.values(), *rounded.values()], write=True)
-        is_pipelined = self._on_host and type(self.optimizer) is CPUAdam  # others take their step all at once
+        if not (self._on_host and type(self.optimizer) is CPUAdam):  # others take their step all at once
+            with self._timed(grads):
+                self._apply(grads, grad_scale, rounded)
+            hand_out(shards)
+            return
+
         batches = [[shard for shard in batch if self.masters[shard] in grads] for batch in self._batches]
         # A hook may still change the weights after the step. Other ranks may have no hook, so the
         # weights are handed out in the same batches.
-        if not is_pipelined or self.optimizer._optimizer_step_post_hooks:
+        if self.optimizer._optimizer_step_post_hooks:
             with self._timed(grads):
                 self._apply(grads, grad_scale, rounded)
-            for batch in batches if is_pipelined else [shards]:
+            for batch in batches:
                 hand_out(batch)
             return
 
@@ -99,7 +104,7 @@ class Updater:
                     update(masters)
                 hand_out(batch)
 
-        self.optimizer.step(grads=grads, grad_scale=grad_scale, copies=rounded, in_batches=in_batches)  # type: ignore[call-overload]
+        self.optimizer.step(grads=grads, grad_scale=grad_scale, copies=rounded, in_batches=in_batches)
 
     @contextmanager
     def _timed(self, masters: Iterable[Tensor]) -> Iterator[None]:
