@@ -14,7 +14,7 @@ from IPython.core.formatters import DisplayFormatter
 
 from tests.views.reading import texts
 from tests.views.synthetic import GATE, synthetic
-from zmoe_lab import views
+from zmoe_lab import diagnose, views
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views.catalog import VIEWS
 from zmoe_lab.views.widgets.terms import TERMS
@@ -24,6 +24,11 @@ def choose(widget, **change):
     """Say to the kernel what the browser says when the reader has changed something."""
     message = {"state": asdict(widget._state) | change, "version": widget._version, "why": "paused"}
     widget._board._handle_custom_msg(message, [])
+
+
+def index_of(trace):
+    """What the dashboard tells the browser about the steps, ranks and findings."""
+    return json.loads(zlib.decompress(views.dashboard(trace)._board.index))
 
 
 def test_figures_and_widgets_carry_a_picture(healthy):
@@ -115,8 +120,15 @@ def test_the_dashboard_opens_on_the_first_error(real):
     assert (board.step, board.figure.headline[:16]) == (0, "Expert gradients")
 
 
+def test_the_dashboard_lists_the_findings_of_the_tables_as_they_are_now(real):
+    trace = TraceData(real(broken=True).info, real(broken=True).tables)
+    assert diagnose(trace).errors
+    trace.tables.update(real().tables)
+    assert index_of(trace)["shown"] == index_of(real())["shown"]
+
+
 def test_the_slider_offers_only_steps_that_ran(real):
-    assert json.loads(zlib.decompress(views.dashboard(real())._board.index))["steps"] == [0, 1]
+    assert index_of(real())["steps"] == [0, 1]
 
 
 def test_following_a_live_run():

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from types import ModuleType
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -68,8 +67,6 @@ _CONSEQUENCES: dict[ModuleType, tuple[ModuleType, ...]] = {
     token_weights: (),
 }
 CHECKS = {module.__name__.rpartition(".")[2]: module for module in _CONSEQUENCES}
-# A notebook often prints a diagnosis and then shows the dashboard, which need not make it again.
-latest_reports: WeakKeyDictionary[TraceData, Report] = WeakKeyDictionary()
 
 
 def diagnose(trace: TraceData) -> Report:
@@ -97,10 +94,7 @@ def diagnose(trace: TraceData) -> Report:
         failed = any(finding.severity != "note" for finding in found)
         outcomes[name] = Outcome("failed" if failed else "passed", module.__doc__ or "")
         findings += found
-    report = latest_reports[trace] = Report(
-        _fold(findings), outcomes, list(trace.info.notes), coverage(evidence)
-    )
-    return report
+    return Report(_fold(findings), outcomes, list(trace.info.notes), coverage(evidence))
 
 
 def _fold(findings: list[Finding]) -> list[Finding]:

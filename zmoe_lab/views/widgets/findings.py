@@ -8,7 +8,6 @@ from html import escape
 import numpy as np
 
 from zmoe_lab.checks import Finding, Report, diagnose
-from zmoe_lab.checks.diagnosis import latest_reports
 from zmoe_lab.checks.finding import Severity
 from zmoe_lab.checks.report import title_of
 from zmoe_lab.markup import prose_html
@@ -26,8 +25,7 @@ _SITE = re.compile(r"\S*[/\\](\S+:\d+)")
 
 @once
 def report_of(source: ViewSource) -> Report:
-    report = latest_reports.get(source.trace)
-    return diagnose(source.trace) if report is None else report
+    return diagnose(source.trace)
 
 
 def state_of(finding: Finding, source: ViewSource) -> ViewState:
