@@ -1,5 +1,7 @@
 """No label overlaps or is cut off, whatever the trace."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -78,6 +80,15 @@ def test_every_option(healthy, broken):
         views.compare(TraceData(), TraceData(), names=["a" * 300, "b" * 300]),
     ]
     assert [unreadable(figure) for figure in figures] == [[]] * len(figures)
+
+
+def test_side_by_side_only_the_longest_cells_of_a_table_are_cut(real):
+    trace = real(stall=True)
+    beside = views.sync_timeline(SimpleNamespace(broken=trace, fixed=trace))
+    short = {text for text in texts(views.sync_timeline(trace)) if len(text) <= 15}
+    cut = [text[:-1] for text in texts(beside) if text.endswith("…")]
+    assert [text for text in cut if any(whole.startswith(text) for whole in short - {text})] == []
+    assert unreadable(beside) == []
 
 
 def test_an_empty_trace_says_why():

@@ -100,7 +100,7 @@ CASES = [
         "the state once per operation. A C kernel does all of it in one sweep, and gained an AdamW mode. The "
         "config chooses: `torch_adam` asks for torch's, otherwise offload means the C kernel and no offload "
         "a fused device kernel; `adam_w_mode` picks the kind of decay. Neither twin is wrong, but one is "
-        "slower.",
+        "slower: on the timeline, compare how long the host computes in the optimizer step.",
         deepspeed_pull(484),
         "",
         OFFLOADED,

@@ -1,16 +1,17 @@
 """Tables and cards, drawn by matplotlib. Each function returns where its drawing ends."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from zmoe_lab.views.drawing.lettering import measure
 from zmoe_lab.views.drawing.sheet import Sheet, ink_on
-from zmoe_lab.views.scenes.scene import Bar, Card, Cards, Table
+from zmoe_lab.views.scenes.scene import Bar, Card, Cards, Column, Table
 from zmoe_lab.views.scenes.state import ViewState
 from zmoe_lab.views.style import GREY, INK, MUTED, PAPER, RED, WASH, tint
 
-_PITCH = 21
+_PITCH, _COLUMN_GAP = 21, 8
 _CARD_WIDTH, _CARD_HEIGHT, _CARD_GAP = 104, 52, 16
 
 
@@ -28,9 +29,8 @@ def draw_table(
     for y in ys[marked[shown]]:
         sheet.card(left - 3, y - _PITCH / 2 + 0.5, width + 6, _PITCH - 1, WASH, GREY)
     early = np.zeros(count, bool) if now is None or table.since is None else np.asarray(table.since) > now
-    x, unit = left, (width + 8) / sum(column.share for column in table.columns)
-    for column in table.columns:
-        room = column.share * unit - 8
+    x = left
+    for column, room in zip(table.columns, _column_widths(table.columns, shown, width), strict=True):
         anchor, colors = (
             x + room * (column.align == "right"),
             np.broadcast_to(np.asarray(column.color), count),
@@ -46,13 +46,36 @@ def draw_table(
                 sheet.text(
                     anchor, y, cell, color=color, align=column.align, room=room, keep_end=column.keep_end
                 )
-        x += room + 8
+        x += room + _COLUMN_GAP
     bottom = top + _PITCH * (len(shown) + headed)
     if len(shown) == len(rows):
         return bottom
     return sheet.paragraph(
         left, bottom + 2, f"{first + 1} to {first + len(shown)} of {len(rows):,}", width, size=11
     )
+
+
+def _column_widths(columns: Sequence[Column], shown: np.ndarray, width: float) -> np.ndarray:
+    """Each column's share, if its texts fit in that. Otherwise the columns with room to spare give it up.
+
+    If that is not enough, the longest cells are cut, so that short ones such as numbers stay whole.
+    """
+    shares = np.array([column.share for column in columns]) / sum(column.share for column in columns)
+    usual = shares * (width + _COLUMN_GAP) - _COLUMN_GAP
+    # The extra pixel keeps a rounding error from cutting a text that just fits.
+    headings = np.array([measure(column.heading, 11) + 1 for column in columns])
+    needed = headings.copy()
+    for place, column in enumerate(columns):
+        for cell in (column.cells[row] for row in shown):
+            needed[place] = max(
+                needed[place], usual[place] if isinstance(cell, Bar) else measure(cell, 12) + 1
+            )
+    if (needed <= usual).all():
+        return usual
+    limits = np.unique([*headings, *needed])
+    totals = np.clip(limits[:, None], headings, needed).sum(axis=1)  # the table's width under each limit
+    widths = np.clip(np.interp(usual.sum(), totals, limits), headings, needed)
+    return widths * usual.sum() / widths.sum()
 
 
 def _draw_bar(sheet: Sheet, bar: Bar, left: float, y: float, width: float) -> None:
