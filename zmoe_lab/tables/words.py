@@ -1,5 +1,6 @@
 """Counts, times and sets of ranks, as messages and captions say them."""
 
+import re
 from collections.abc import Iterable
 from itertools import groupby, pairwise
 
@@ -30,3 +31,8 @@ def name_ranks(ranks: Iterable[int]) -> str:
     """For example "rank 3" or "ranks 0, 2"."""
     unique = set(ranks)
     return f"rank{'s' * (len(unique) > 1)} {spell_ranks(unique)}"
+
+
+def short_site(site: str) -> str:
+    """ "gate.py:41" for "/long/path/gate.py:41"."""
+    return re.split(r"[/\\]", site)[-1] or "line not recorded"

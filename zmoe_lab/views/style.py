@@ -1,12 +1,12 @@
 """One palette and one way to word a number, for every view."""
 
 import math
-import re
 from collections.abc import Collection
 from functools import lru_cache
 
 from zmoe_lab.tables.evidence import rank_list
 from zmoe_lab.tables.words import count, name_ranks
+from zmoe_lab.tables.words import short_site as short_site
 
 # Okabe and Ito's palette, whose colours stay apart for colour-blind readers.
 BLUE, ORANGE, GREEN, PINK, SKY, RED = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
@@ -72,8 +72,3 @@ def rank_set(ranks: Collection[int]) -> str:
 def group_name(cell: str) -> str:
     """`rank_set` of a table's cell, such as "0,2"."""
     return rank_set(rank_list(cell))
-
-
-def short_site(site: str) -> str:
-    """ "gate.py:41" for "/long/path/gate.py:41"."""
-    return re.split(r"[/\\]", site)[-1] or "line not recorded"

@@ -20,7 +20,7 @@ from zmoe_lab.engine import Engine, Parts, optimizers, spreading
 from zmoe_lab.engine.config import read_config
 from zmoe_lab.engine.settings import Choice
 from zmoe_lab.optim import kernels
-from zmoe_lab.views.style import short_site
+from zmoe_lab.tables.words import short_site
 from zmoe_lab.zero.consistency.backward import inspect_graph
 from zmoe_lab.zero.formulas import KINDS, PLACES
 
