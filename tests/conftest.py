@@ -1,6 +1,7 @@
 """Fixtures for every area."""
 
 import compileall
+import gc
 import os
 import signal
 import sys
@@ -40,6 +41,17 @@ def pytest_configure(config):
     if sys.dont_write_bytecode and not hasattr(config, "workerinput"):
         for folder in (Path(zl.__file__).parent, Path(__file__).parent):
             compileall.compile_dir(folder, quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collection imports stays for good, so the garbage collector need never look through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class SharedRanks(zl.Ranks):

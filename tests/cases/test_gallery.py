@@ -9,7 +9,7 @@ import pytest
 import zmoe_lab as zl
 from zmoe_lab.cases.catalog import CASES
 
-BY_DEFAULT = {"5150", "1492"}  # a wrong number, and pruning
+BY_DEFAULT = {"5150"}
 BUGS = [
     pytest.param(name, marks=() if name in BY_DEFAULT else pytest.mark.exhaustive)
     for name, case in CASES.items()

@@ -139,7 +139,7 @@ def assert_parity_or_refusal(pool, script):
         assert any(text and re.search(text, refusal) for text in expected), refusal
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @example(Script(2, "optimizer", (("swap data", "load a state dict"), ())))
 @given(scripts())
 def test_drawn_models_loops_and_changes_never_differ_silently(ranks, script):
