@@ -10,8 +10,8 @@ import pytest
 
 import zmoe_lab as zl
 from zmoe_lab.cli import build_parser
-from zmoe_lab.ranks import job
-from zmoe_lab.scripts import devices, launching
+from zmoe_lab.ranks import failures, job
+from zmoe_lab.scripts import devices, launching, torchrun
 
 slow = pytest.mark.exhaustive
 DDP = "dist.init_process_group('gloo'); model = DDP(Net()); optimizer = adam(model)\n"
@@ -77,6 +77,17 @@ def test_a_failure_leaves_a_report_with_the_line(script, command, monkeypatch, s
     assert "error [unfinished]" in printed
     assert "unfinished" in Path("report.html").read_text()
     assert "zmoe_lab/scripts" not in printed
+
+
+def test_a_rank_that_was_last_seen_in_the_launcher_has_no_line():
+    """Where a pulse finds a rank that dies at once is chance, so the stacks are made up."""
+    launcher = torchrun.__file__, 65, "run_as_main"
+    loader = "<frozen importlib._bootstrap_external>", 729, "get_data"
+    assert failures.users_line(()) == failures.users_line((launcher,)) == ""
+    assert failures.users_line((launcher, loader)) == ""
+    assert failures.users_line((launcher, ("/job/train.py", 7, "<module>"), loader)) == "/job/train.py:7"
+    installed = "/env/site-packages/trainer/main.py"
+    assert failures.users_line((launcher, (installed, 9, "<module>"))) == f"{installed}:9"
 
 
 @slow

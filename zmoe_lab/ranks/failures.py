@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import partial
 
-from zmoe_lab.device.observer import code_at, is_library
+from zmoe_lab.device.observer import code_at, is_library, is_plumbing
 from zmoe_lab.ranks import cells
 from zmoe_lab.ranks.journal import Entry
 from zmoe_lab.ranks.messages import Frame, Raised
@@ -24,6 +24,7 @@ _PEER_LOST = re.compile(
     re.DOTALL,
 )
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_SCRIPT_LAUNCHER = os.path.join(_PACKAGE, "scripts", "")
 
 Turn = dict[int, Entry | None]  # each member's call in a group's n-th collective; None if it never made it
 
@@ -123,8 +124,8 @@ def _death(state: RankState) -> RankError:
             "Unless someone killed it, the system ran out of memory. "
             "Use fewer ranks, a smaller model or batch, or a higher ZeRO stage."
         )
-    if state.stack:
-        lines.append(f"It was last seen at {_where(state.stack)}")
+    if where := _where(state.stack):
+        lines.append(f"It was last seen at {where}")
     if state.last_words.strip():
         lines += ["Its last words:", *(f"    {line}" for line in state.last_words.strip().splitlines()[-8:])]
     return RankError("\n".join(lines), state.rank)
@@ -135,8 +136,8 @@ def _stop(state: RankState) -> RankError:
         f"rank {state.rank} has been stopped for {state.stopped_for:.0f} s, by a signal such as SIGSTOP or "
         "by a debugger. To pause a rank on purpose, pass a larger `timeout=`."
     ]
-    if state.stack:
-        lines.append(f"It was last seen at {_where(state.stack)}")
+    if where := _where(state.stack):
+        lines.append(f"It was last seen at {where}")
     return RankError("\n".join(lines), state.rank)
 
 
@@ -231,18 +232,24 @@ def _doing(state: RankState) -> str:
         return f"raised {state.outcome.kind}"
     if state.outcome is not None:
         return "has returned"
-    where = f" at {_where(state.stack)}" if state.stack else ""
+    where = f" at {site}" if (site := _where(state.stack)) else ""
     return f"is waiting{where}" if state.waited else f"is busy{where}"
 
 
 def _where(stack: tuple[Frame, ...]) -> str:
-    return _site(users_line(stack))
+    line = users_line(stack)
+    return line and _site(line)
 
 
 def users_line(stack: tuple[Frame, ...]) -> str:
-    """The innermost line that the user wrote, as `path:line`."""
-    own = [frame for frame in stack if not (frame[0].startswith(_PACKAGE) or is_library(frame[0]))]
-    file, line, _ = (own or stack)[-1]
+    """The innermost line that the user wrote, as `path:line`, or else the innermost of all.
+
+    It is empty if the rank was never seen, or only while the launcher was starting or ending its script.
+    """
+    foreign = [frame for frame in stack if not (frame[0].startswith(_PACKAGE) or is_plumbing(frame[0]))]
+    if not stack or (not foreign and any(frame[0].startswith(_SCRIPT_LAUNCHER) for frame in stack)):
+        return ""
+    file, line, _ = ([frame for frame in foreign if not is_library(frame[0])] or stack)[-1]
     return f"{file}:{line}"
 
 

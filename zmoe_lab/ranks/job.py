@@ -145,7 +145,7 @@ class Job:
             state.process.journal.request_trace()
         able = [state for state in self.states if not state.stopped_for]
         self._poll_until(lambda: all(s.handed_over or s.process.ended for s in able), SETTLE_SECONDS)
-        self.traces.note_lost({s.rank: failures.users_line(s.stack) if s.stack else "" for s in self.states})
+        self.traces.note_lost({state.rank: failures.users_line(state.stack) for state in self.states})
 
     def _poll_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds
