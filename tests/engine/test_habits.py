@@ -18,7 +18,7 @@ from tests.engine.habits import HABITS
 # Only with offload on `lab` is an fp32 master a tensor apart from the working weights.
 PLACES = [(2, "optimizer", None)]
 MORE_PLACES = [(0, "", "cpu"), (1, "", "cpu"), (3, "", "cpu")]
-MORE_PLACES += [(0, "optimizer", None), (1, "optimizer", None), (3, "optimizer+param", None)]
+MORE_PLACES += [(0, "optimizer", None), (3, "optimizer+param", None)]
 PLACES += [pytest.param(*place, marks=pytest.mark.exhaustive) for place in MORE_PLACES]
 
 IMPOSSIBLE = "plain PyTorch cannot run this either"

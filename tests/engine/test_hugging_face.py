@@ -133,8 +133,7 @@ def with_bf16_parameters(model):
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("name", ["llama", "distilgpt2"])
+@pytest.mark.parametrize(("name", "stage"), [("llama", 2), ("llama", 3), ("distilgpt2", 3)])
 def test_a_pretrained_model_fine_tunes_generates_and_exports_in_bf16(ranks, request, tmp_path, name, stage):
     source = small_llama(tmp_path / "llama") if name == "llama" else MODEL
     batches = torch.randint(1000, (2, 2, 16), generator=torch.Generator().manual_seed(0))

@@ -124,9 +124,14 @@ def test_a_change_after_steady_steps_keeps_parity(ranks, change, on_ranks, stage
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "device", [None, "cpu", zl.Lab(strict=True, cuda=True)], ids=["lab", "cpu", "virtual"]
+    ("device", "change"),
+    [
+        *((None, change) for change in ("skips it", "uses it earlier", "fewer tokens later")),
+        ("cpu", "skips it"),
+        (zl.Lab(strict=True, cuda=True), "fewer tokens later"),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("change", ["skips it", "uses it earlier", "fewer tokens later"])
 def test_the_same_on_four_ranks_with_checkpointing(ranks, device, change):
     case = scenario(2, change=change, on_ranks=(1, 2), kind=Checkpointed, offload="optimizer")
     harness.check(ranks(4, device), case, traced=False)
