@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from zmoe_lab.checks import diagnose
 from zmoe_lab.prune import PruningReport
 from zmoe_lab.tables.data import TraceData
 from zmoe_lab.views.catalog import VIEWS, scenes_for
@@ -16,7 +15,7 @@ from zmoe_lab.views.drawing.page import draw
 from zmoe_lab.views.drawing.picture import Picture
 from zmoe_lab.views.scenes import comparison
 from zmoe_lab.views.scenes import pruning as pruning_scene
-from zmoe_lab.views.scenes.selection import ViewSource, choose, sources_of
+from zmoe_lab.views.scenes.selection import ViewSource, choose, report_of, sources_of
 from zmoe_lab.views.scenes.state import ViewState
 from zmoe_lab.views.scenes.timeline.view import whole_site
 
@@ -114,7 +113,7 @@ def checked_state(
     """The state that a view's arguments ask for. A choice that the first run lacks raises a ValueError."""
     view, source = VIEWS[name], sources[0]
     if step is None and len(sources) > 1:  # a case is about the step in which its fault first shows
-        step = next((one.step for one in diagnose(source.trace).errors if one.step in source.steps), None)
+        step = next((one.step for one in report_of(source).errors if one.step in source.steps), None)
     at = source.select(step, rank)
     options = {option: value for option, value in options.items() if value is not None}
     if (zoom := options.pop("zoom", None)) is not None and not -math.inf < zoom[0] < zoom[1] < math.inf:

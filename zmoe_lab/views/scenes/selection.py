@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import pandas as pd
 
-from zmoe_lab.checks import Finding
+from zmoe_lab.checks import Finding, Report, diagnose
 from zmoe_lab.checks.requirements import NotCheckedError
 from zmoe_lab.tables.data import RunInfo, TraceData
 from zmoe_lab.tables.evidence import Evidence
@@ -116,6 +116,11 @@ def once(function: Function) -> Function:
         return source.caches[function](*arguments)
 
     return cast(Function, remembered)
+
+
+@once
+def report_of(source: ViewSource) -> Report:
+    return diagnose(source.trace)
 
 
 @once

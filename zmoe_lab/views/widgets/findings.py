@@ -7,25 +7,20 @@ from html import escape
 
 import numpy as np
 
-from zmoe_lab.checks import Finding, Report, diagnose
+from zmoe_lab.checks import Finding
 from zmoe_lab.checks.finding import Severity
 from zmoe_lab.checks.report import title_of
 from zmoe_lab.markup import prose_html
 from zmoe_lab.tables.words import count
 from zmoe_lab.views import style
 from zmoe_lab.views.catalog import VIEWS
-from zmoe_lab.views.scenes.selection import Selection, ViewSource, once, whole
+from zmoe_lab.views.scenes.selection import Selection, ViewSource, report_of, whole
 from zmoe_lab.views.scenes.state import ViewState
 from zmoe_lab.views.scenes.timeline.lanes import timelines
 from zmoe_lab.views.scenes.timeline.view import window
 
 _SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 _SITE = re.compile(r"\S*[/\\](\S+:\d+)")
-
-
-@once
-def report_of(source: ViewSource) -> Report:
-    return diagnose(source.trace)
 
 
 def state_of(finding: Finding, source: ViewSource) -> ViewState:

@@ -6,9 +6,9 @@ from typing import Any
 
 from zmoe_lab.views import style
 from zmoe_lab.views.catalog import VIEWS, variant_of
-from zmoe_lab.views.scenes.selection import ViewSource
+from zmoe_lab.views.scenes.selection import ViewSource, report_of
 from zmoe_lab.views.scenes.state import ViewState
-from zmoe_lab.views.widgets.findings import findings_html, report_of, state_of
+from zmoe_lab.views.widgets.findings import findings_html, state_of
 from zmoe_lab.views.widgets.terms import TERMS
 
 

@@ -13,9 +13,9 @@ from zmoe_lab.views.catalog import VIEWS, scenes_for
 from zmoe_lab.views.drawing.packing import pack, script, stylesheet
 from zmoe_lab.views.drawing.page import draw
 from zmoe_lab.views.drawing.picture import image_html
-from zmoe_lab.views.scenes.selection import ViewSource, sources_of
+from zmoe_lab.views.scenes.selection import ViewSource, report_of, sources_of
 from zmoe_lab.views.scenes.state import ViewState
-from zmoe_lab.views.widgets.findings import findings_html, report_of, state_of
+from zmoe_lab.views.widgets.findings import findings_html, state_of
 from zmoe_lab.views.widgets.index import index_of, opening_state
 from zmoe_lab.views.widgets.stored_scenes import StoredScenes
 

@@ -10,9 +10,9 @@ from zmoe_lab.tables.words import count, name_ranks, spell_ranks
 from zmoe_lab.views.catalog import VIEWS, scenes_for
 from zmoe_lab.views.drawing.packing import pack
 from zmoe_lab.views.scenes.scene import Panel
-from zmoe_lab.views.scenes.selection import ViewSource
+from zmoe_lab.views.scenes.selection import ViewSource, report_of
 from zmoe_lab.views.scenes.state import ViewState
-from zmoe_lab.views.widgets.findings import report_of, state_of
+from zmoe_lab.views.widgets.findings import state_of
 from zmoe_lab.views.widgets.index import key_of
 
 MOST_SCENES = 3000  # so that writing takes well under a minute
